@@ -1,0 +1,102 @@
+"""Reading a Relax function as plain Python values: operators, shapes, constants and users."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+import tvm
+from tvm import relax
+
+
+def op_name(expr: relax.Expr) -> str:
+    """The operator that `expr` calls, such as "nn.conv2d", or "" if it calls none."""
+    if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).removeprefix("relax.")
+    return ""
+
+
+def shape_of(expr: relax.Expr) -> tuple[int, ...]:
+    """The static shape of a tensor."""
+    return tuple(int(size) for size in expr.ty.shape.values)
+
+
+def dtype_of(expr: relax.Expr) -> str:
+    """The element type of a tensor, such as "float32"."""
+    return str(expr.ty.dtype.dtype)
+
+
+def is_constant(expr: relax.Expr) -> bool:
+    """Whether `expr` is a constant tensor."""
+    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.value, tvm.runtime.Tensor)
+
+
+def array_of(constant: relax.Expr) -> np.ndarray:
+    """A constant's data, as a read-only view."""
+    array = np.from_dlpack(constant.value)
+    array.flags.writeable = False
+    return array
+
+
+def const(value: np.typing.ArrayLike, dtype: str | None = None) -> relax.Expr:
+    """A constant tensor. Unlike `relax.const`, it never narrows a 64-bit type unasked."""
+    return relax.const(tvm.runtime.tensor(np.asarray(value, dtype, order="C")))
+
+
+def ints(values: object) -> tuple[int, ...]:
+    """An attribute's or an argument's whole numbers, however TVM boxes them."""
+    items = values.fields if isinstance(values, relax.Tuple) else values
+    return tuple(int(item) for item in items)  # type: ignore[attr-defined]
+
+
+def bindings(func: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:
+    """Each `variable = value` line of a function, in order."""
+    for block in func.body.blocks:
+        for binding in block.bindings:
+            yield binding.var, binding.value
+
+
+def operands(expr: relax.Expr) -> list[relax.Expr]:
+    """The variables and constant tensors that `expr` reads, with tuples flattened."""
+    if isinstance(expr, relax.Call):
+        return [leaf for arg in expr.args for leaf in operands(arg)]
+    if isinstance(expr, relax.Tuple):
+        return [leaf for field in expr.fields for leaf in operands(field)]
+    if isinstance(expr, relax.TupleGetItem):
+        return operands(expr.tuple_value)
+    return [expr] if isinstance(expr, relax.Var) or is_constant(expr) else []
+
+
+class Dataflow:
+    """An index of one function: what defines each variable, who reads it, and what is returned."""
+
+    def __init__(self, func: relax.Function) -> None:
+        self.values: dict[relax.Var, relax.Expr] = dict(bindings(func))
+        self.users: dict[relax.Var, list[relax.Var]] = defaultdict(list)
+        for var, value in self.values.items():
+            for operand in dict.fromkeys(operands(value)):
+                self.users[operand].append(var)
+        self.outputs: list[relax.Expr] = self._leaves(func.body.body)
+
+    def value(self, expr: relax.Expr) -> relax.Expr:
+        """The expression bound to `expr`; a parameter or a constant stands for itself."""
+        return self.values.get(expr, expr)
+
+    def _leaves(self, expr: relax.Expr) -> list[relax.Expr]:
+        value = self.value(expr)
+        if isinstance(value, relax.Tuple):
+            return [leaf for field in value.fields for leaf in self._leaves(field)]
+        if not value.same_as(expr) and (isinstance(value, relax.Var) or is_constant(value)):
+            return self._leaves(value)
+        return [expr]
+
+
+def multiply_adds(call: relax.Expr) -> int:
+    """The multiply-adds of a convolution or a matmul, and 0 for anything else."""
+    op = op_name(call)
+    if op == "matmul":
+        return math.prod(shape_of(call)) * shape_of(call.args[0])[-1]
+    if op.startswith("nn.conv"):
+        positions = call.args[0] if op.endswith("transpose") else call
+        return math.prod(shape_of(positions)) * math.prod(shape_of(call.args[1])[1:])
+    return 0
