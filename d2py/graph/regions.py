@@ -1,0 +1,74 @@
+"""Regions: the functions that `main` calls once a module has been partitioned."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax
+
+from d2py.errors import InputError
+from d2py.graph.ir import bindings
+from d2py.graph.names import layer_names
+from d2py.graph.rewrite import Rewriter
+
+Partitioner = Callable[[tvm.IRModule], tvm.IRModule]
+
+# A pattern table holds Python functions, which an IRModule cannot, so `main` holds only its key.
+PARTITIONED_BY = "d2py.partitioned_by"
+PARTITIONERS: dict[str, Partitioner] = {}
+
+
+def regions(mod: tvm.IRModule) -> dict[str, relax.Function]:
+    """Every Relax function of the module but `main`, by name."""
+    named = ((str(var.name_hint), func) for var, func in mod.functions.items())
+    return {name: f for name, f in named if isinstance(f, relax.Function) and name != "main"}
+
+
+def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
+    """`mod` with each call of a Relax function replaced by that function's lines.
+
+    This undoes `partition` and TVM's own pattern passes. A module without such functions is
+    returned as it is. Taught in :doc:`/doc/graph/partition`.
+    """
+    if not (names := regions(mod)):
+        return mod
+    functions = {mod.get_global_var(name): func for name, func in names.items()}
+
+    def inline(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+        if (func := functions.get(call.op)) is None:
+            return None
+        for param, argument in zip(func.params, call.args, strict=True):
+            rewriter.replace(param, argument)
+        for var, value in bindings(func):
+            if isinstance(value, relax.Function):  # a composite, defined inside its region
+                functions[var] = value
+                continue
+            line = rewriter.new(value)
+            result = inline(line, rewriter) if isinstance(line, relax.Call) else None
+            if result is None:
+                result = rewriter.emit(line, *layer_names(value))
+            rewriter.replace(var, result)
+        return rewriter.new(func.body.body)
+
+    with Rewriter(mod).function() as rewriter:
+        rewriter.copy(inline)
+    result = rewriter.mod
+    for name in regions(result):
+        del result[name]
+    result["main"] = result["main"].without_attr(PARTITIONED_BY)
+    return result
+
+
+def partition_like(mod: tvm.IRModule, original: tvm.IRModule) -> tvm.IRModule:
+    """`mod`, partitioned with the tables that `original` was partitioned with, if any.
+
+    A step that changes every layer, as quantizing does, inlines the regions first and ends with
+    this, so that it does not matter whether `partition` came before or after it.
+    """
+    for key in original["main"].attrs.get(PARTITIONED_BY) or []:
+        if str(key) not in PARTITIONERS:
+            raise InputError(
+                f"The module was partitioned for {str(key)!r} in another process, whose pattern "
+                "table is not known here. Call d2py.partition on it again first."
+            )
+        mod = PARTITIONERS[str(key)](mod)
+    return mod
