@@ -1,0 +1,59 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+READY := $(VENV)/.installed
+
+ifneq ($(wildcard ../shared/assets),)
+export D2PY_ASSETS ?= $(abspath ../shared/assets)
+endif
+export STRICT
+export PATH := $(BIN):$(PATH)
+
+.PHONY: book page new lab test test-site lint format types bench clean help
+
+book: $(READY) ## Execute every page and build the site
+	@"$(BIN)/python" -m d2py.book build
+
+page: $(READY) ## Execute and render one page: make page PAGE=ops/hardswish
+	@"$(BIN)/python" -m d2py.book page $(PAGE)
+
+new: $(READY) ## Start a page from the template: make new PAGE=ops/gelu
+	@"$(BIN)/python" -m d2py.book new $(PAGE)
+
+lab: $(READY) ## Open the pages as notebooks
+	"$(BIN)/jupytext-config" --settings-file "$(VENV)/share/jupyter/lab/settings/overrides.json" \
+		set-default-viewer markdown myst
+	"$(BIN)/jupyter" lab doc $(ARGS)
+
+test: $(READY) ## Test the package
+	"$(BIN)/python" -m pytest $(ARGS)
+
+test-site: book ## Test the built site in Chromium, and its notebooks outside the checkout
+	"$(BIN)/python" -m pytest -m site tests/site $(ARGS)
+
+lint: $(READY) ## Check the style of the code and of the pages' cells
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	"$(BIN)/python" -m d2py.book lint
+
+format: $(READY) ## Mend what `make lint` can mend; with PAGE=..., on that page alone
+	$(if $(PAGE),,"$(BIN)/ruff" check --fix-only && "$(BIN)/ruff" format)
+	"$(BIN)/python" -m d2py.book format $(PAGE)
+
+types: $(READY) ## Check the type annotations
+	"$(BIN)/mypy"
+
+bench: $(READY) ## Time the engines against each other: make bench ARGS=--help
+	"$(BIN)/python" -m benchmarks $(ARGS)
+
+clean: ## Delete the site, the executed pages and the scratch files
+	rm -rf _build _scratch
+
+help: ## List these targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+$(READY): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed. Name one: make PYTHON=python3.12")'
+	test -x "$(BIN)/pip" || $(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/pip" install -r requirements.txt -e ".[book,bench,dev]"
+	touch $@

@@ -1,0 +1,77 @@
+"""The first import of every page: the same start on every machine, for this process only.
+
+It seeds the random generators, gives stock TVM every usable core, names one folder for scratch
+files, and keeps other packages from reporting home or installing things.
+"""
+
+import os
+import random
+import re
+import sys
+from importlib import metadata, util
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+SEED = 0
+_HERE = Path(__file__).resolve().parent
+_HOME = _HERE if (_HERE / "_toc.yml").exists() else Path.cwd()
+#: Where pages write: `_scratch` in the checkout, or in the working folder if there is no checkout.
+SCRATCH = Path(os.environ.get("D2PY_SCRATCH") or _HOME / "_scratch").resolve()
+
+
+def _check_tvm() -> None:
+    remedy = "Run: pip install apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.14.post1"
+    if util.find_spec("tvm") is None or util.find_spec("tvm_ffi") is None:
+        raise ImportError(f"Apache TVM is not installed. {remedy}")
+    version = metadata.version("apache-tvm-ffi")
+    if [int(part) for part in re.findall(r"\d+", version)[:3]] > [0, 1, 14]:
+        raise ImportError(f"apache-tvm-ffi {version} crashes TVM 0.27. {remedy}")
+
+
+class _SeedTorch:
+    """Seeds PyTorch when it is imported, so that pages which don't use it don't wait for it."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name) if name == "torch" else None
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(torch: ModuleType) -> None:
+                execute(torch)
+                torch.manual_seed(SEED)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec
+
+
+def _seed() -> None:
+    import numpy as np
+
+    random.seed(SEED)
+    np.random.seed(SEED)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(SEED)
+    else:
+        sys.meta_path.insert(0, _SeedTorch())
+
+
+_check_tvm()
+SCRATCH.mkdir(parents=True, exist_ok=True)
+_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+os.environ.setdefault("TVM_NUM_THREADS", str(_cores))  # TVM's default is half of them
+os.environ.setdefault("TVM_BIND_THREADS", "0")  # it would pin threads to cores that may be busy
+os.environ.setdefault("YOLO_VERBOSE", "false")
+os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.update(
+    YOLO_CONFIG_DIR=str(SCRATCH),  # the reader's own Ultralytics settings stay as they are
+    YOLO_OFFLINE="true",
+    YOLO_AUTOINSTALL="false",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    OPENVINO_TELEMETRY_OPTOUT="1",
+    ORT_DISABLE_TELEMETRY="1",
+    NNCF_CI="1",  # NNCF's only switch for its telemetry
+)
+_seed()
