@@ -2,5 +2,15 @@
 
 from d2py.graph.extract import extract
 from d2py.graph.names import input_names, layer_name, layers, output_names
+from d2py.graph.optimize import optimize
+from d2py.graph.pixels import fold_input
 
-__all__ = ["extract", "input_names", "layer_name", "layers", "output_names"]
+__all__ = [
+    "extract",
+    "fold_input",
+    "input_names",
+    "layer_name",
+    "layers",
+    "optimize",
+    "output_names",
+]

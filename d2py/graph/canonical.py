@@ -1,0 +1,84 @@
+"""Rules that drop what inference does not need, and pick one of several equal operators."""
+
+from tvm import relax
+
+from d2py.graph.constants import permutation
+from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands, shape_of
+from d2py.graph.patterns import channel_axis
+from d2py.graph.rewrite import Rewriter
+
+
+def batch_norm(call: relax.Call, graph: Rewriter) -> relax.Expr:
+    """batch_norm(x) = x * s + (beta - mean * s), with s = gamma / sqrt(variance + epsilon)."""
+    x, gamma, beta, mean, variance = call.args
+    op, attrs, dtype = relax.op, call.attrs, dtype_of(x)
+    along = [size if axis == attrs.axis % x.ty.ndim else 1 for axis, size in enumerate(shape_of(x))]
+    deviation = op.sqrt(op.add(variance, const(attrs.epsilon, dtype)))
+    scale = op.divide(gamma if attrs.scale else const(1, dtype), deviation)
+    shift = op.subtract(beta if attrs.center else const(0, dtype), op.multiply(mean, scale))
+    y = op.add(op.multiply(x, op.reshape(scale, along)), op.reshape(shift, along))
+    return relax.Tuple([y, mean, variance])
+
+
+def dropout(call: relax.Call, graph: Rewriter) -> relax.Expr:
+    """dropout(x) = x, under a mask of ones."""
+    x = call.args[0]
+    return relax.Tuple([x, relax.op.ones_like(x)])
+
+
+def constant_last(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """c + x = x + c, and likewise for *, min and max, so that other rules look on one side only."""
+    left, right = call.args
+    return relax.Call(call.op, [right, left]) if is_constant(left) > is_constant(right) else None
+
+
+def unchanged(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """A cast, broadcast or concat of one tensor that keeps its shape and type = that tensor."""
+    x, *others = operands(call)
+    same = not others and (shape_of(x), dtype_of(x)) == (shape_of(call), dtype_of(call))
+    return x if same else None
+
+
+def one_reshape(call: relax.Call, graph: Rewriter) -> relax.Expr:
+    """Any run of flatten, squeeze, expand_dims and reshape = one reshape, or none."""
+    x = call.args[0]
+    if op_name(before := graph.value(x)) == "reshape":
+        x = before.args[0]
+    return x if shape_of(x) == shape_of(call) else relax.op.reshape(x, shape_of(call))
+
+
+def one_permutation(call: relax.Call, graph: Rewriter) -> relax.Expr:
+    """permute(permute(x, p), q) = permute(x, p[q]), which may be x itself."""
+    x, axes = call.args[0], permutation(call)
+    if op_name(before := graph.value(x)) == "permute_dims":
+        x, axes = before.args[0], [permutation(before)[axis] for axis in axes]
+    return x if axes == sorted(axes) else relax.op.permute_dims(x, axes)
+
+
+def global_pool(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """An average whose window is the whole image = mean over height and width."""
+    x, op, attrs = call.args[0], op_name(call), call.attrs
+    if op == "mean":
+        whole = x.ty.ndim == 4 and {axis % 4 for axis in ints(attrs.axis or ())} == {2, 3}
+        return relax.op.mean(x, [2, 3], bool(attrs.keepdims)) if whole else None
+    if (attrs.layout, attrs.out_layout) != ("NCHW", "NCHW") or shape_of(call)[2:] != (1, 1):
+        return None
+    if op == "nn.avg_pool2d" and (any(attrs.padding) or ints(attrs.pool_size) != shape_of(x)[2:]):
+        return None
+    return relax.op.mean(x, [2, 3], keepdims=True) if dtype_of(x).startswith("float") else None
+
+
+def merge_padding(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """conv2d(pad(x, zeros)) = conv2d(x) with more padding of its own."""
+    pad, attrs = graph.value(call.args[0]), call.attrs
+    if op_name(pad) != "nn.pad" or channel_axis(call) is None:
+        return None
+    *others, top, bottom, left, right = ints(pad.attrs.pad_width)
+    extra = (top, left, bottom, right)
+    if pad.attrs.pad_mode != "constant" or pad.attrs.pad_value or any(others) or min(extra) < 0:
+        return None
+    padding = [own + more for own, more in zip(ints(attrs.padding), extra, strict=True)]
+    strides, dilation = ints(attrs.strides), ints(attrs.dilation)
+    return relax.op.nn.conv2d(
+        pad.args[0], call.args[1], strides, padding, dilation, attrs.groups, out_dtype=attrs.out_dtype
+    )

@@ -1,0 +1,87 @@
+"""Rules that compute now what does not depend on the inputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from d2py.graph.ir import (
+    Dataflow,
+    array_of,
+    const,
+    dtype_of,
+    ints,
+    is_constant,
+    op_name,
+    operands,
+    shape_of,
+)
+from d2py.graph.rewrite import Rewriter
+
+
+def permutation(call: relax.Call) -> list[int]:
+    """The axes of a `permute_dims`, spelled out and not negative."""
+    rank = call.ty.ndim
+    axes = range(rank)[::-1] if call.attrs.axes is None else ints(call.attrs.axes)
+    return [axis % rank for axis in axes]
+
+
+def _quantize(call: relax.Call, x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+    along = [-1 if axis == call.attrs.axis % max(x.ndim, 1) else 1 for axis in range(x.ndim)]
+    limits = np.iinfo(dtype_of(call))
+    return np.clip(np.rint(x / scale.reshape(along)) + zero.reshape(along), limits.min, limits.max)
+
+
+# What weights commonly go through. TVM can fold any operator, but runs LLVM for each call.
+IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "add": lambda call, a, b: a + b,
+    "subtract": lambda call, a, b: a - b,
+    "multiply": lambda call, a, b: a * b,
+    "divide": lambda call, a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "negative": lambda call, x: -x,
+    "sqrt": lambda call, x: np.sqrt(x),
+    "rsqrt": lambda call, x: 1 / np.sqrt(x),
+    "astype": lambda call, x: x,
+    "reshape": lambda call, x: x.reshape(shape_of(call)),
+    "permute_dims": lambda call, x: x.transpose(permutation(call)),
+    "broadcast_to": lambda call, x: np.broadcast_to(x, shape_of(call)),
+    "full": lambda call, x: np.broadcast_to(x, shape_of(call)),
+    "zeros": lambda call: np.zeros(shape_of(call)),
+    "ones": lambda call: np.ones(shape_of(call)),
+    "concat": lambda call, *parts: np.concatenate(parts, call.attrs.axis),
+    "quantize": _quantize,
+}
+
+
+def fold_constant(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """f(constants) = a constant. `dequantize` stays: it marks weights as integers."""
+    op, inputs = op_name(call), operands(call)
+    if not op or op == "dequantize" or not all(map(is_constant, inputs)):
+        return None
+    if op in IN_NUMPY:
+        with np.errstate(all="ignore"):
+            return const(IN_NUMPY[op](call, *map(array_of, inputs)), dtype_of(call))
+    builder = relax.BlockBuilder(graph.builder.get() if op == "call_tir" else None)
+    with builder.function("constant", []):
+        builder.emit_func_output(builder.emit(call))
+    mod = builder.get()
+    kernels = {var: f for var, f in mod.functions.items() if not isinstance(f, relax.Function)}
+    folded = relax.transform.FoldConstant()(tvm.IRModule({**kernels, "main": mod["constant"]}))
+    results = Dataflow(folded["main"]).outputs
+    if not all(map(is_constant, results)):
+        return None
+    return relax.Tuple(results) if isinstance(call.ty, relax.TupleType) else results[0]
+
+
+def permute_integers(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """permute(dequantize(w)) = dequantize(permute(w)), which leaves the weights next to their layer."""
+    source = graph.value(call.args[0])
+    if op_name(source) != "dequantize" or not is_constant(source.args[0]):
+        return None
+    integers, scale, zero = source.args
+    axes = permutation(call)
+    axis = axes.index(source.attrs.axis % len(axes))
+    permuted = relax.op.permute_dims(integers, axes)
+    return relax.op.dequantize(permuted, scale, zero, axis, dtype_of(source))

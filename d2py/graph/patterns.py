@@ -1,0 +1,127 @@
+"""Recognizing layers, biases and activations, for the passes that need to find them."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from tvm import relax
+
+from d2py.graph.ir import Dataflow, array_of, is_constant, op_name, operands, shape_of
+
+CONVOLUTIONS = frozenset(f"nn.conv{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_transpose"))
+ACTIVATIONS = frozenset(
+    {"clip", "sigmoid", "tanh"}
+    | {f"nn.{name}" for name in ("relu", "leakyrelu", "prelu", "silu", "gelu", "gelu_tanh")}
+)
+
+
+class Graph(Protocol):
+    """Anything that can look behind a variable: a `Dataflow` or a `Rewriter`."""
+
+    def value(self, expr: relax.Expr) -> relax.Expr: ...
+
+
+class Match(NamedTuple):
+    """A few lines of a function that do one thing to a tensor."""
+
+    kind: str
+    lines: tuple[relax.Var, ...]
+
+    @property
+    def result(self) -> relax.Var:
+        """The variable of the last line."""
+        return self.lines[-1]
+
+
+def channel_axis(call: relax.Expr) -> int | None:
+    """The channel axis of a channels-first convolution or a dense layer; None for other calls."""
+    op = op_name(call)
+    if op == "matmul" and call.args[1].ty.ndim == 2:
+        return int(call.ty.ndim) - 1
+    if op in CONVOLUTIONS:
+        space = "DHW"[5 - call.ty.ndim :]
+        kernel = "IO" if op.endswith("transpose") else "OI"
+        layouts = (call.attrs.data_layout, call.attrs.out_layout, call.attrs.kernel_layout)
+        if layouts == ("NC" + space, "NC" + space, kernel + space):
+            return 1
+    return None
+
+
+def per_channel(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:
+    """One number a channel, if `array`, broadcast to `shape`, varies along `axis` alone."""
+    sizes = (1,) * (len(shape) - array.ndim) + array.shape
+    if len(sizes) != len(shape) or sizes[axis] != array.size or array.size not in (1, shape[axis]):
+        return None
+    return np.broadcast_to(array.ravel(), shape[axis])
+
+
+def scalar(expr: relax.Expr) -> float | None:
+    """The number in a constant of one element, or in a bound of `clip`."""
+    if is_constant(expr):
+        array = array_of(expr)
+        return float(array.item()) if array.size == 1 else None
+    value = getattr(expr, "value", None)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def bias_of(call: relax.Expr, graph: Graph) -> np.ndarray | None:
+    """The bias as a vector, if `call` is `add(convolution or dense layer, constant a channel)`."""
+    if op_name(call) != "add" or not is_constant(call.args[1]):
+        return None
+    axis = channel_axis(graph.value(call.args[0]))
+    if axis is None:
+        return None
+    return per_channel(array_of(call.args[1]), shape_of(call.args[0]), axis)
+
+
+def hardswish_input(call: relax.Expr, graph: Graph) -> relax.Expr | None:
+    """x, if `call` is `x * clip(x * (1/6) + 0.5, 0, 1)`, the form that `optimize` gives HardSwish.
+
+    Taught in :doc:`/doc/ops/hardswish`.
+    """
+    if op_name(call) != "multiply":
+        return None
+    x, inner = call.args
+    for op, numbers in (("clip", [0, 1]), ("add", [0.5]), ("multiply", [1 / 6])):
+        step = graph.value(inner)
+        if op_name(step) != op:
+            return None
+        inner, *rest = step.args
+        if not np.allclose(np.array([scalar(arg) for arg in rest], float), numbers, 1e-6, 0):
+            return None
+    return x if inner.same_as(x) else None
+
+
+def only_user(flow: Dataflow, var: relax.Var) -> relax.Var | None:
+    """The one line that reads `var`; None if several do, or if `var` is an output."""
+    users = flow.users[var]
+    return users[0] if len(users) == 1 and var not in flow.outputs else None
+
+
+def bias_after(flow: Dataflow, layer: relax.Var) -> tuple[relax.Var, np.ndarray | None]:
+    """The variable that holds a layer's biased result, and the bias; `(layer, None)` without one."""
+    user = only_user(flow, layer)
+    bias = None if user is None else bias_of(flow.value(user), flow)
+    return (layer, None) if bias is None else (user, bias)
+
+
+def activation_after(flow: Dataflow, x: relax.Var) -> Match | None:
+    """The activation that is all that reads `x`, in an optimized module.
+
+    Its `kind` is "hardswish", "hardsigmoid", or the operator's name, such as "nn.relu".
+    """
+    if x in flow.outputs:
+        return None
+    for first in flow.users[x]:
+        chain = [first]
+        while len(chain) < 4 and (user := only_user(flow, chain[-1])) is not None:
+            chain.append(user)
+        calls = [flow.value(var) for var in chain]
+        ops = [op_name(call) for call in calls]
+        if len(flow.users[x]) == 2 and x.same_as(hardswish_input(calls[-1], flow)):
+            return Match("hardswish", tuple(chain))
+        unary = [all(map(is_constant, operands(call)[1:])) for call in calls]
+        if len(flow.users[x]) == 1 and ops[0] in ACTIVATIONS and unary[0]:
+            return Match(ops[0], (first,))
+        if len(flow.users[x]) == 1 and ops[:3] == ["multiply", "add", "clip"] and all(unary[:3]):
+            return Match("hardsigmoid", tuple(chain[:3]))
+    return None
