@@ -1,0 +1,26 @@
+"""From photos to tensors: reading, letterboxing, normalizing, and labelled samples."""
+
+from d2py.data.labelled import (
+    BoxedPhoto,
+    read_coco_sample,
+    read_imagenet_sample,
+    read_track,
+    read_yolo_labels,
+)
+from d2py.data.letterbox import LetterBox, Placement
+from d2py.data.photos import Photo, photo_files, read_photo
+from d2py.data.spec import InputSpec
+
+__all__ = [
+    "BoxedPhoto",
+    "InputSpec",
+    "LetterBox",
+    "Photo",
+    "Placement",
+    "photo_files",
+    "read_coco_sample",
+    "read_imagenet_sample",
+    "read_photo",
+    "read_track",
+    "read_yolo_labels",
+]

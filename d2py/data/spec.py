@@ -1,0 +1,159 @@
+"""What a model expects of its input, and how a photo becomes that."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from d2py.data.letterbox import LetterBox, Placement
+from d2py.data.photos import FilePath, Photo, photo_files, read_photo
+from d2py.errors import InputError
+
+_FROM_RGB = {"RGB": None, "BGR": cv2.COLOR_RGB2BGR, "L": cv2.COLOR_RGB2GRAY}
+_OTHER_NAMES = {"GREY": "L", "GRAY": "L"}
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """A model's image input: `(pixels - mean) / std`, as float32 of shape (1, C, height, width).
+
+    `mode` is "RGB", "BGR" or "L" (grey). `mean` and `std` are in pixel units, 0 to 255: one
+    number, or one for each channel in `mode`'s order. The photo is letterboxed, unless `crop`
+    is given: then it is resized so that its central `crop` share fills the input, as classifiers
+    expect.
+
+    Taught in :doc:`/doc/yolo/preprocessing`.
+    """
+
+    name: str = "images"
+    height: int = 640
+    width: int = 640
+    mode: str = "RGB"
+    mean: float | Sequence[float] = 0
+    std: float | Sequence[float] = 255
+    crop: float | None = None
+
+    def __post_init__(self) -> None:
+        mode = _OTHER_NAMES.get(self.mode.upper(), self.mode.upper())
+        if mode not in _FROM_RGB:
+            raise InputError(f"mode is 'RGB', 'BGR' or 'L' (grey), not {self.mode!r}.")
+        object.__setattr__(self, "mode", mode)
+        for label, values in (("mean", self.mean), ("std", self.std)):
+            if (
+                np.shape(values) not in ((), (1,), (self.channels,))
+                or not np.isfinite(values).all()
+            ):
+                raise InputError(f"{label} needs one number, or one a channel of {mode}: {values}.")
+        if np.min(self.std) < 1:
+            raise InputError(
+                f"std={self.std} is below 1, but mean and std are in pixel units, 0 to 255. "
+                "Multiply values that were meant for pixels from 0 to 1 by 255."
+            )
+        if self.crop is not None and not 0 < self.crop <= 1:
+            raise InputError(f"crop is a share above 0 and up to 1, such as 0.875: {self.crop}.")
+        self.place((1, 1))  # refuses a bad size now, rather than at the first photo
+
+    @classmethod
+    def imagenet(
+        cls, name: str = "images", height: int = 224, width: int = 224, crop: float = 0.875
+    ) -> "InputSpec":
+        """The input of most classifiers that were trained on ImageNet."""
+        mean, std = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+        return cls(name, height, width, "RGB", mean, std, crop)
+
+    @property
+    def channels(self) -> int:
+        """The number of colour channels."""
+        return 1 if self.mode == "L" else 3
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        """The shape of what `preprocess` returns."""
+        return (1, self.channels, self.height, self.width)
+
+    @property
+    def offset(self) -> np.ndarray:
+        """What is subtracted from each channel."""
+        return np.full(self.channels, self.mean, np.float32)
+
+    @property
+    def scale(self) -> np.ndarray:
+        """What each channel is then multiplied by."""
+        return 1 / np.full(self.channels, self.std, np.float32)
+
+    @cached_property
+    def _letterbox(self) -> LetterBox:
+        return LetterBox((self.height, self.width))
+
+    def place(self, shape: Sequence[int]) -> Placement:
+        """Where a photo of this shape lies on the input; its `to_photo` takes boxes back."""
+        letterboxed = self._letterbox.place(shape)
+        if self.crop is None:
+            return letterboxed
+        height, width = shape[:2]
+        rows, columns = int(self.height / self.crop), int(self.width / self.crop)
+        resized = (max(rows, columns * height // width), max(columns, rows * width // height))
+        corner = (round((self.height - resized[0]) / 2), round((self.width - resized[1]) / 2))
+        return Placement((height, width), resized, letterboxed.canvas, corner)
+
+    def pixels(self, photo: Photo) -> np.ndarray:
+        """The photo fitted to the input but not yet normalized: uint8 of shape (1, H, W, C).
+
+        A model takes this in place of `preprocess`'s result after `d2py.graph.fold_input`.
+        """
+        rgb = read_photo(photo)
+        fitted = self._letterbox(rgb) if self.crop is None else self._cropped(rgb)
+        if (conversion := _FROM_RGB[self.mode]) is not None:
+            fitted = cv2.cvtColor(fitted, conversion)
+        return fitted.reshape(1, self.height, self.width, self.channels)
+
+    def preprocess(self, photo: Photo) -> np.ndarray:
+        """The photo as the model's input: contiguous float32 of shape (1, C, H, W)."""
+        tensor = np.empty(self.shape, np.float32)
+        planes = cv2.split(self.pixels(photo)[0])
+        for out, plane, offset, scale in zip(
+            tensor[0], planes, self.offset, self.scale, strict=True
+        ):
+            np.subtract(plane, offset, out=out)
+            out *= scale
+        return tensor
+
+    def batches(
+        self, photos: FilePath | Iterable[Photo], count: int | None = None
+    ) -> Sequence[dict[str, np.ndarray]]:
+        """`{name: array}` for the first `count` photos of a folder, by name, or of a list.
+
+        A photo is read when its turn comes, so memory does not grow with their number.
+        """
+        if count is not None and count < 1:
+            raise InputError(f"count is at least 1, or None for all photos, not {count}.")
+        found = photo_files(photos) if isinstance(photos, str | os.PathLike) else photos
+        return _Batches(self, list(islice(found, count)))
+
+    def _cropped(self, rgb: np.ndarray) -> np.ndarray:
+        placement = self.place(rgb.shape)
+        height, width = placement.canvas
+        window = placement.to_photo(np.array([0, 0, width, height])).tolist()
+        # Pillow filters before it shrinks, as the classifiers' training pipelines do.
+        image = Image.fromarray(rgb).resize((width, height), Image.Resampling.BICUBIC, window)
+        return np.array(image)
+
+
+@dataclass(frozen=True)
+class _Batches(Sequence):
+    spec: InputSpec
+    photos: list[Photo]
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Batches(self.spec, self.photos[index])
+        return {self.spec.name: self.spec.preprocess(self.photos[index])}

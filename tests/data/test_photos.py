@@ -1,0 +1,81 @@
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+from skimage import data
+
+import d2py
+from d2py.data import photo_files, read_photo
+
+RGB = data.astronaut()[:96, 100:228]
+GREY = RGB[..., 1]
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, RGB[:, ::-1]),
+        (3, RGB[::-1, ::-1]),
+        (5, RGB.swapaxes(0, 1)),
+        (6, np.rot90(RGB)),
+        (8, np.rot90(RGB, -1)),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["JPG", "png", "tif"])
+def test_exif_rotation(tmp_path, orientation, stored, suffix):
+    exif, path = Image.Exif(), tmp_path / f"照片 é.{suffix}"
+    exif[ExifTags.Base.Orientation] = orientation
+    options = {"quality": 100, "subsampling": 0} if suffix == "JPG" else {}
+    Image.fromarray(stored).save(path, exif=exif, **options)
+    np.testing.assert_allclose(read_photo(path), RGB, atol=5)
+    with Image.open(path) as image:
+        np.testing.assert_array_equal(read_photo(image), read_photo(str(path)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_colour_modes(tmp_path):
+    colours = np.uint8([[255, 0, 0], [0, 90, 0], [7, 8, 9], [1, 2, 250]])
+    palette = Image.fromarray(GREY // 64)
+    palette.putpalette(colours.tobytes())
+    palette.info["transparency"] = bytes([255, 128, 255, 255])
+    grey = np.dstack([GREY] * 3)
+    cases = {
+        "grey.png": (Image.fromarray(GREY), grey),
+        "deep.png": (Image.fromarray(GREY.astype(np.uint16) * 257), grey),
+        "palette.png": (palette, colours[GREY // 64]),
+        "alpha.png": (Image.fromarray(np.dstack([RGB, GREY])), RGB),
+        "print.tiff": (Image.fromarray(RGB).convert("CMYK"), RGB),
+    }
+    for name, (image, expected) in cases.items():
+        image.save(tmp_path / name)
+        np.testing.assert_array_equal(read_photo(tmp_path / name), expected, name, strict=True)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png"])
+@pytest.mark.parametrize("share", [0, 0.001, 0.5])
+def test_truncated_file_is_named(tmp_path, suffix, share):
+    path = tmp_path / f"holiday.{suffix}"
+    Image.fromarray(RGB).save(path)
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(d2py.Error, match=f"holiday.{suffix}"):
+        read_photo(path)
+
+
+@pytest.mark.parametrize(
+    "photo", [RGB / 255, RGB.transpose(2, 0, 1), RGB[None], RGB[:0], None, "missing.jpg"]
+)
+def test_what_is_no_photo(photo):
+    with pytest.raises(d2py.Error):
+        read_photo(photo)
+
+
+def test_folder_with_other_files(tmp_path):
+    (tmp_path / "album.jpg").mkdir()
+    for name in ["notes.txt", "._b.JPG", "Thumbs.db"]:
+        (tmp_path / name).touch()
+    with pytest.raises(d2py.Error, match="holds no photo"):
+        photo_files(tmp_path)
+    for name in ["b.JPG", "ü.jpeg", "a.png"]:
+        (tmp_path / name).touch()
+    assert [path.name for path in photo_files(tmp_path)] == ["a.png", "b.JPG", "ü.jpeg"]
+    with pytest.raises(d2py.Error, match="not a folder"):
+        photo_files(tmp_path / "a.png")
