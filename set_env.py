@@ -7,12 +7,9 @@ files, and keeps other packages from reporting home or installing things.
 import os
 import random
 import re
-import sys
+import warnings
 from importlib import metadata, util
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 SEED = 0
 _HERE = Path(__file__).resolve().parent
@@ -30,31 +27,15 @@ def _check_tvm() -> None:
         raise ImportError(f"apache-tvm-ffi {version} crashes TVM 0.27. {remedy}")
 
 
-class _SeedTorch:
-    """Seeds PyTorch when it is imported, so that pages which don't use it don't wait for it."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name) if name == "torch" else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_seed(torch: ModuleType) -> None:
-                execute(torch)
-                torch.manual_seed(SEED)
-
-            spec.loader.exec_module = execute_and_seed
-        return spec
-
-
 def _seed() -> None:
     import numpy as np
 
     random.seed(SEED)
     np.random.seed(SEED)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(SEED)
-    else:
-        sys.meta_path.insert(0, _SeedTorch())
+    if util.find_spec("torch"):  # no extra cost: TVM imports it wherever it is installed
+        import torch
+
+        torch.manual_seed(SEED)
 
 
 _check_tvm()
@@ -62,6 +43,7 @@ SCRATCH.mkdir(parents=True, exist_ok=True)
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 os.environ.setdefault("TVM_NUM_THREADS", str(_cores))  # TVM's default is half of them
 os.environ.setdefault("TVM_BIND_THREADS", "0")  # it would pin threads to cores that may be busy
+os.environ.setdefault("MATPLOTLIBRC", str(_HERE / "d2py" / "book" / "matplotlibrc"))
 os.environ.setdefault("YOLO_VERBOSE", "false")
 os.environ.setdefault("HF_HUB_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -74,4 +56,5 @@ os.environ.update(
     ORT_DISABLE_TELEMETRY="1",
     NNCF_CI="1",  # NNCF's only switch for its telemetry
 )
+warnings.filterwarnings("ignore", "IProgress not found")  # tqdm then draws its bars as text
 _seed()

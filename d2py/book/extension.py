@@ -1,0 +1,162 @@
+"""The Sphinx extension: executes and checks pages, and offers each as a notebook to download."""
+
+import copy
+import re
+from pathlib import Path
+from typing import Any
+
+import nbformat
+from docutils import nodes
+from latex2mathml.converter import convert
+from nbformat import NotebookNode
+from sphinx.application import Sphinx
+from sphinx.util import logging
+
+from d2py.book import assets, pages
+from d2py.errors import InputError
+from d2py.utils.file import atomic_write
+
+_LOGGER = logging.getLogger(__name__)
+_GLUED = re.compile(r"\{glue(?::\w*)?\}`([^`:]+)(?::([^`]*))?`")
+_FOLDED = {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"}
+
+
+class Book:
+    """One build's handlers, and what they have to report at its end."""
+
+    def __init__(self) -> None:
+        self.digest = pages.package_digest()
+        self.seconds: dict[str, float] = {}
+        self.unexecuted: dict[str, list[str]] = {}
+        self.failed: list[str] = []
+
+    def read(self, app: Sphinx, name: str, source: list[str]) -> None:
+        """Replace a page's Markdown with its executed notebook, for MyST-NB to render."""
+        path = Path(app.env.doc2path(name))
+        page = pages.read(source[0], path)
+        if pages.code_cells(page):
+            faults = [*pages.source_faults(page), *self._execute(app, name, page)]
+            for line, fault in faults:
+                _LOGGER.warning(fault, location=f"{path}:{line}")
+            if faults:
+                self.failed.append(name)
+            if name not in self.seconds:
+                _without_glue(page)
+            with atomic_write(Path(app.outdir, "_notebooks", f"{name}.ipynb")) as draft:
+                nbformat.write(_standalone(page), draft)
+            for _, cell in pages.code_cells(page):
+                if "solution" in cell.metadata.get("tags", []):
+                    cell.metadata.update(tags=[*cell.metadata.tags, "hide-cell"], mystnb=_FOLDED)
+        source[0] = nbformat.writes(page)
+
+    def _execute(self, app: Sphinx, name: str, page: NotebookNode) -> list[tuple[int, str]]:
+        context, missing = [self.digest], []
+        for asset in page.metadata.get("assets", []):
+            try:
+                context.append(_fingerprint(assets.asset(asset)))
+            except assets.MissingAssetError as error:
+                missing.append(str(error))
+            except InputError as error:
+                return [(1, str(error))]
+        if missing:
+            self.unexecuted[name] = missing
+            _add_notice(page, missing)
+            return [(1, message) for message in missing if assets.strict()]
+        cache = Path(app.srcdir, "_build", "executed", f"{name}.ipynb")
+        if app.config.book_rerun:
+            cache.unlink(missing_ok=True)
+        print(f"{name:<40}", end="", flush=True)
+        try:
+            cached = pages.execute(page, cache, repr(context))
+        except pages.PageError as error:
+            print("failed", flush=True)
+            return [(error.line, str(error))]
+        cost = page.metadata.pop("cost")
+        self.seconds[name] = cost["seconds"]
+        note = "  (cached)" * cached
+        print(f"{cost['seconds']:6.1f} s {cost['bytes'] / 1e9:5.1f} GB{note}", flush=True)
+        return list(pages.output_faults(page))
+
+    def report(self, app: Sphinx, error: Exception | None) -> None:
+        """End the build with the total time and the pages that did not run."""
+        print(f"{f'{len(self.seconds)} executed':<40}{sum(self.seconds.values()):6.1f} s")
+        for name, messages in self.unexecuted.items():
+            print(f"Not executed: {name}", *messages, sep="\n  ")
+        if self.failed:
+            print("Failed:", *self.failed)
+            app.statuscode = 1
+
+
+def _fingerprint(path: Path) -> str:
+    files = sorted(path.rglob("*")) if path.is_dir() else [path]
+    return repr([(str(file), file.stat().st_size, file.stat().st_mtime) for file in files])
+
+
+def _add_notice(page: NotebookNode, messages: list[str]) -> None:
+    """Say under the page's title why it has no outputs."""
+    items = "\n".join(f"- {message}" for message in messages)
+    notice = f"\n\n:::{{admonition}} This page was not executed\n:class: warning\n{items}\n:::\n"
+    first = page.cells[0]
+    first.source = re.sub(r"(?m)^# .*$", lambda title: title[0] + notice, first.source, count=1)
+
+
+def _without_glue(page: NotebookNode, values: dict[str, str] | None = None) -> None:
+    """Write glued values into the prose, and a question mark where there is none."""
+
+    def text(match: re.Match[str]) -> str:
+        value = (values or {}).get(match[1])
+        if value is not None and match[2]:
+            return format(float(value.replace(",", "")), match[2])
+        return "?" if value is None else value
+
+    for cell in page.cells:
+        if cell.cell_type == "markdown":
+            cell.source = _GLUED.sub(text, cell.source)
+
+
+def _standalone(page: NotebookNode) -> NotebookNode:
+    """The page as plain Jupyter shows it best: values and links as text, and no build metadata."""
+    notebook = copy.deepcopy(page)
+    outputs = [output for _, cell in pages.code_cells(notebook) for output in cell.outputs]
+    scraps = [output for output in outputs if "scrapbook" in output.get("metadata", {})]
+    values = {s.metadata.scrapbook.name: str(next(iter(s.data.values()))) for s in scraps}
+    _without_glue(notebook, values)
+    for cell in notebook.cells:
+        if cell.cell_type == "markdown":
+            cell.source = re.sub(r"\{(?:doc|term|ref)\}`([^`<]+?)( <.*?>)?`", r"*\1*", cell.source)
+    for key in ("source_map", "jupytext", "file_format"):
+        notebook.metadata.pop(key, None)
+    return notebook
+
+
+def _offer_notebook(app: Sphinx, name: str, template: str, context: Any, tree: Any) -> None:
+    if not Path(app.outdir, "_notebooks", f"{name}.ipynb").exists():
+        return
+    for menu in context.get("header_buttons", []):
+        if menu.get("label") == "download-buttons":
+            url = context["pathto"](f"_notebooks/{name}.ipynb", 1)
+            button = {"type": "link", "url": url, "text": ".ipynb", "icon": "fas fa-code"}
+            menu["buttons"].insert(
+                0, {**button, "tooltip": "Download notebook", "label": "download-notebook-button"}
+            )
+
+
+def _write_math(translator: Any, node: nodes.Element) -> None:
+    """Formulas become MathML, which browsers draw without a script from another host."""
+    block = isinstance(node, nodes.math_block)
+    markup = convert(node.astext(), display="block" if block else "inline")
+    translator.body.append(f'<div class="formula">{markup}</div>' if block else markup)
+    raise nodes.SkipNode
+
+
+def setup(app: Sphinx) -> dict[str, Any]:
+    """Register the extension."""
+    book = Book()
+    app.add_config_value("book_rerun", False, "")
+    app.add_html_math_renderer("mathml", (_write_math, None), (_write_math, None))
+    # Read every page on every build: Sphinx repeats no warning for a page that it does not read.
+    app.connect("env-get-outdated", lambda app, env, *_: env.found_docs)
+    app.connect("source-read", book.read)
+    app.connect("html-page-context", _offer_notebook, priority=600)
+    app.connect("build-finished", book.report)
+    return {"parallel_read_safe": False}

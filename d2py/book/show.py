@@ -1,0 +1,110 @@
+"""Text for a page's outputs: IR excerpts, diffs, tables and numbers for the prose."""
+
+import difflib
+import html
+import numbers
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from IPython.display import display
+from tvm import relax
+
+from d2py.errors import InputError
+from d2py.graph.ir import bindings, op_name
+
+
+def code(text: str, language: str = "python") -> None:
+    """Show text as a highlighted block that follows the site's theme."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    display({"text/markdown": f"{fence}{language}\n{text}\n{fence}", "text/plain": text}, raw=True)
+
+
+def ir(item: Any, start: str = "", lines: int = 30, language: str = "python") -> None:
+    """Show `lines` lines of a module, a function or a text, from the first that holds `start`."""
+    text = _script(item)
+    first = next((index for index, line in enumerate(text) if start in line), None)
+    if first is None:
+        raise InputError(f"No line holds {start!r}.")
+    before = [f"# ... {first} lines"] if first else []
+    code("\n".join(before + _head(text[first:], lines)), language)
+
+
+def diff(before: Any, after: Any, context: int = 2, lines: int = 40) -> None:
+    """Show what changed between two modules, functions or texts."""
+    changes = list(difflib.unified_diff(_script(before), _script(after), n=context, lineterm=""))
+    body = ["  ..." if line.startswith("@@") else line for line in changes[3:]]
+    code("\n".join(_head(body, lines)) or "  (no change)", "diff")
+
+
+def count_ops(mod: Any) -> Counter[str]:
+    """How often `main` calls each operator. A call of a function counts under that one's name."""
+    calls = (value for _, value in bindings(mod["main"]) if isinstance(value, relax.Call))
+    return Counter(callee(call) for call in calls)
+
+
+def ops(*mod: Any, **mods: Any) -> None:
+    """Show operator counts, a column for each module: `ops(mod)` or `ops(before=a, after=b)`."""
+    counts = {name: count_ops(m) for name, m in ({"calls": mod[0]} if mod else mods).items()}
+    names = [name for name, _ in sum(counts.values(), Counter[str]()).most_common()]
+    rows = [[name, *(count[name] for count in counts.values())] for name in names]
+    table([*rows, ["total", *(count.total() for count in counts.values())]], ["operator", *counts])
+
+
+def table(rows: Iterable[Sequence[Any]], header: Sequence[str]) -> None:
+    """Show rows as a table. Cells stay text; a float gets three significant digits or more."""
+    cells = [[_text(cell) for cell in row] for row in rows]
+    numeric = [
+        all(re.match(r"[-+−]?\.?\d|$", row[column]) for row in cells)
+        for column in range(len(header))
+    ]
+
+    def line(tag: str, row: Sequence[str]) -> str:
+        sides = ("right" if right else "left" for right in numeric)
+        parts = (
+            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
+            for cell, side in zip(row, sides, strict=True)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
+    body = "".join(line("td", row) for row in cells)
+    markup = f"<table><thead>{line('th', header)}</thead><tbody>{body}</tbody></table>"
+    plain = "\n".join("\t".join(row) for row in [header, *cells])
+    display({"text/html": markup, "text/plain": plain}, raw=True)
+
+
+def glue(**values: Any) -> None:
+    """Keep values for the prose: after `glue(speed=f"{x:.1f}")`, write {glue:text}`speed`."""
+    prefix = "application/papermill.record/"  # marks an output that MyST-NB keeps and hides
+    for name, value in values.items():
+        scrap = {"scrapbook": {"name": name, "mime_prefix": prefix}}
+        display({f"{prefix}text/plain": _text(value)}, raw=True, metadata=scrap)
+
+
+def callee(call: relax.Call) -> str:
+    """The operator, kernel or function that a call runs."""
+    operator = op_name(call)
+    target = call.args[0] if operator.startswith("call_") else call.op
+    names = (getattr(target, key, None) for key in ("name_hint", "global_symbol", "name"))
+    return str(next(filter(None, names), operator)).removeprefix("relax.")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return str(value)
+    number = float(value)
+    whole = isinstance(value, numbers.Integral) or abs(number) >= 100
+    return f"{number:,.0f}" if whole else f"{number:.3g}"
+
+
+def _script(item: Any) -> list[str]:
+    """The lines of TVMScript, less imports and blanks, and with `T.int64(8)` shortened to `8`."""
+    text = item if isinstance(item, str) else re.sub(r"T\.int64\((\d+)\)", r"\1", item.script())
+    boilerplate = re.compile(r"\s*$|# (from tvm|from __future__|import |Metadata omitted)")
+    return [line for line in text.splitlines() if not boilerplate.match(line)]
+
+
+def _head(lines: list[str], count: int) -> list[str]:
+    rest = len(lines) - count
+    return [*lines[:count], f"# ... {rest} more lines"] if rest > 1 else lines
