@@ -1,0 +1,32 @@
+"""ONNX and PyTorch to IRModule. Every source becomes ONNX, so there is one importer to trust."""
+
+from collections.abc import Mapping
+
+import tvm
+
+from d2py.frontend.converters import CONVERTERS
+from d2py.frontend.importer import import_graph
+from d2py.frontend.node import Converter, Node
+from d2py.frontend.shapes import Shapes
+from d2py.frontend.sources import Source, read_onnx
+
+__all__ = ["CONVERTERS", "Node", "load", "read_onnx"]
+
+
+def load(
+    source: Source,
+    shapes: Shapes | None = None,
+    *,
+    converters: Mapping[str, Converter] | None = None,
+) -> tvm.IRModule:
+    """Imports a model with its weights and names, or raises a `d2py.Error` that says why not.
+
+    `source` is the path of an ONNX, `.pt2` or TorchScript file, an `onnx.ModelProto`, an
+    `nn.Module`, an `ExportedProgram` or a `ScriptModule`. `shapes` maps input names to shapes,
+    where the source leaves them open or fixes others. For PyTorch it names the arguments in order,
+    and an example array in place of a shape sets the dtype too. `converters` maps ONNX operator
+    types to functions from a `Node` to a Relax expression, and takes precedence over d2py's own.
+
+    Taught in :doc:`/doc/frontends/onnx` and :doc:`/doc/frontends/pytorch`.
+    """
+    return import_graph(read_onnx(source, shapes), converters or {})

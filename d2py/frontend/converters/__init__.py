@@ -1,0 +1,16 @@
+"""The converters from ONNX operators to Relax: TVM's own where they are right, and ours."""
+
+from d2py.frontend.converters import arithmetic, layers, movement, quantized, resize, windows
+from d2py.frontend.converters.table import CONVERTERS, FOLDED, OWN_SHAPE
+
+__all__ = [
+    "CONVERTERS",
+    "FOLDED",
+    "OWN_SHAPE",
+    "arithmetic",
+    "layers",
+    "movement",
+    "quantized",
+    "resize",
+    "windows",
+]

@@ -1,0 +1,122 @@
+"""Elementwise operators and reductions."""
+
+from functools import reduce
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from d2py.frontend.converters.table import converts
+from d2py.frontend.node import Node, Value, computed_as
+from d2py.graph.ir import const, dtype_of
+
+
+def astype(x: relax.Expr, dtype: str) -> relax.Expr:
+    """`x`, which must have been emitted, in another type."""
+    return x if dtype_of(x) == dtype else op.astype(x, dtype)
+
+
+@converts("Cast", "CastLike")
+def _cast(node: Node) -> Value:
+    node.ignore("to", 1, "saturate", "round_mode")  # the last two are for 8-bit floats
+    x, dtype = node.value(0), node.output_dtype
+    if isinstance(x, np.ndarray):
+        return x.astype(dtype)
+    if dtype.name == "bool":
+        return x if dtype_of(x) == "bool" else op.not_equal(x, const(0, dtype_of(x)))
+    if dtype.name == "bfloat16":
+        node.refuse("a cast to bfloat16 is not supported")
+    return astype(node.emit(astype(x, dtype.name)), computed_as(dtype))
+
+
+@converts("Clip")
+def _clip(node: Node) -> relax.Expr:
+    x = node.tensor(0)
+    dtype = dtype_of(x)
+    if dtype == "float32" and not any(isinstance(b, relax.Expr) for b in node.inputs[1:]):
+        low, high = (
+            np.ravel(node.setting("min", 1, -np.inf)),
+            np.ravel(node.setting("max", 2, np.inf)),
+        )
+        if -np.inf < low[0] <= high[0] < np.inf:
+            return op.clip(x, float(low[0]), float(high[0]))
+    for index, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
+        if node.value(index) is not None:
+            x = limit(x, node.tensor(index))
+        elif node.attribute(name) is not None:
+            x = limit(x, const(node.attribute(name), dtype))
+    return x
+
+
+@converts("Equal")
+def _equal(node: Node) -> relax.Expr:
+    a, b = node.tensors()
+    return op.logical_not(op.logical_xor(a, b)) if dtype_of(a) == "bool" else op.equal(a, b)
+
+
+@converts("Pow")
+def _power(node: Node) -> relax.Expr:
+    x, exponent = node.tensors()
+    dtype, known = dtype_of(x), node.value(1)
+    if isinstance(known, np.ndarray) and known.size == 1 and node.output_shape == node.shape(0):
+        if known.item() in (1, 2, 3, 4):
+            return reduce(op.multiply, [x] * int(known.item()))
+    wide = dtype if dtype.startswith("float") else "float64"
+    return astype(node.emit(op.power(astype(x, wide), astype(exponent, wide))), dtype)
+
+
+@converts("Max", "Mean", "Min", "Sum")
+def _variadic(node: Node) -> relax.Expr:
+    kind, tensors = node.proto.op_type, node.tensors()
+    result = reduce({"Max": op.maximum, "Min": op.minimum}.get(kind, op.add), tensors)
+    return result / const(len(tensors), dtype_of(tensors[0])) if kind == "Mean" else result
+
+
+def _log_sum_exp(x: relax.Expr, axes: list[int], keepdims: bool) -> relax.Expr:
+    peak = op.max(x, axes, keepdims=True)
+    result = op.log(op.sum(op.exp(x - peak), axes, keepdims=True)) + peak
+    return result if keepdims else op.squeeze(result, axes)
+
+
+REDUCTIONS = {
+    "ReduceL1": lambda x, *how: op.sum(op.abs(x), *how),
+    "ReduceL2": lambda x, *how: op.sqrt(op.sum(x * x, *how)),
+    "ReduceLogSum": lambda x, *how: op.log(op.sum(x, *how)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": op.max,
+    "ReduceMean": op.mean,
+    "ReduceMin": op.min,
+    "ReduceProd": op.prod,
+    "ReduceSum": op.sum,
+    "ReduceSumSquare": lambda x, *how: op.sum(x * x, *how),
+}
+
+
+@converts(*REDUCTIONS)
+def _reduce(node: Node) -> relax.Expr:
+    x, shape = node.tensor(0), node.shape(0)
+    axes, keepdims = node.setting("axes", 1), bool(node.attribute("keepdims"))
+    if 0 in shape:
+        node.refuse("a reduction of an empty tensor is not supported")
+    if (node.attribute("noop_with_empty_axes") and not axes) or not shape:
+        x, axes, keepdims = op.reshape(x, (1, *shape)), [0], False  # it still squares, and so on
+    else:
+        axes = sorted({axis % len(shape) for axis in axes or range(len(shape))})
+    reduction = REDUCTIONS[node.proto.op_type]
+    if node.output_dtype == bool:
+        return op.astype(reduction(op.astype(x, "uint8"), axes, keepdims), "bool")
+    return reduction(x, axes, keepdims)
+
+
+@converts("CumSum")
+def _cumulative_sum(node: Node) -> relax.Expr:
+    x, axis = node.tensor(0), int(np.ravel(node.setting("axis", 1))[0]) % len(node.shape(0))
+    flip = (lambda t: op.flip(t, axis)) if node.attribute("reverse") else (lambda t: t)
+    return flip(op.cumsum(flip(x), axis, dtype_of(x), bool(node.attribute("exclusive"))))
+
+
+@converts("TopK")
+def _top_k(node: Node) -> relax.Expr:
+    node.ignore("sorted")  # where any order will do, so will this one
+    k, axis = int(np.ravel(node.setting("k", 1))[0]), node.attribute("axis") % len(node.shape(0))
+    return op.topk(node.tensor(0), k, axis, "both", bool(node.attribute("largest", 1)), "int64")

@@ -1,0 +1,210 @@
+"""Operators that move values and compute nothing."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from d2py.frontend.converters.table import converts
+from d2py.frontend.node import Node, Value, as_tensor
+from d2py.graph.ir import const, dtype_of, shape_of
+
+
+def reshape(value: Value, shape: Sequence[int]) -> Value:
+    """A known array stays known, and a tensor that has the shape stays as it is."""
+    if isinstance(value, np.ndarray):
+        return value.reshape(shape)
+    return value if shape_of(value) == tuple(shape) else op.reshape(value, tuple(shape))
+
+
+def take(x: relax.Expr, indices: np.ndarray, axis: int) -> relax.Expr:
+    """The elements at known indices along one axis."""
+    return op.take(x, const(indices, "int64"), axis, "clip")  # TVM warns of its default mode
+
+
+def pad_constant(
+    x: relax.Expr, before: Sequence[int], after: Sequence[int], value: float = 0
+) -> relax.Expr:
+    """`x` with a border of one value."""
+    widths = [int(width) for pair in zip(before, after, strict=True) for width in pair]
+    return op.nn.pad(x, widths, "constant", float(value)) if any(widths) else x
+
+
+@converts("Identity")
+def _identity(node: Node) -> Value:
+    return node.value(0)
+
+
+@converts("Shape")
+def _shape(node: Node) -> np.ndarray:
+    return np.array(node.shape(0)[node.attribute("start") : node.attribute("end")], "int64")
+
+
+@converts("Size")
+def _size(node: Node) -> np.ndarray:
+    return np.array(math.prod(node.shape(0)), "int64")
+
+
+def _inferred_shape(node: Node) -> tuple[int, ...]:
+    """The result's shape as ONNX infers it from the attributes and the second input."""
+    node.setting("shape", 1)
+    node.ignore("allowzero", "axes", "axis")
+    if node.output_shape is None:
+        node.refuse("the shape of its result is unknown")
+    return node.output_shape
+
+
+@converts("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+def _reshape(node: Node) -> Value:
+    shape = _inferred_shape(node)
+    if math.prod(shape) != math.prod(node.shape(0)):
+        node.refuse(f"it reshapes {node.shape(0)} to {shape}, a size that the export has fixed")
+    return reshape(node.value(0), shape)
+
+
+@converts("Expand")
+def _expand(node: Node) -> relax.Expr:
+    shape = _inferred_shape(node)
+    return node.tensor(0) if shape == node.shape(0) else op.broadcast_to(node.tensor(0), shape)
+
+
+@converts("Tile")
+def _tile(node: Node) -> relax.Expr:
+    return op.tile(node.tensor(0), node.setting("repeats", 1))
+
+
+@converts("Concat")
+def _concat(node: Node) -> relax.Expr:
+    parts, axis = [x for x in node.tensors() if 0 not in shape_of(x)], node.attribute("axis")
+    return op.concat(parts, axis % len(node.shape(0))) if len(parts) > 1 else parts[0]
+
+
+def _split(node: Node, sizes: Sequence[int]) -> list[Value]:
+    x, shape = node.value(0), node.shape(0)
+    axis, ends = node.attribute("axis") % len(shape), np.cumsum(sizes).tolist()
+    if ends[-1] != shape[axis] or min(sizes) < 0:
+        node.refuse(f"it splits {shape[axis]} elements into {list(sizes)}")
+    if isinstance(x, np.ndarray):
+        return list(np.split(x, ends[:-1], axis))
+    cuts = sorted(set(ends) - {0, shape[axis]})
+    whole = node.emit(op.split(x, cuts, axis)) if cuts else None
+    parts = iter([node.emit(whole[i]) for i in range(len(cuts) + 1)] if cuts else [x])
+    empty = np.zeros((*shape[:axis], 0, *shape[axis + 1 :]), dtype_of(x))
+    return [next(parts) if size else empty for size in sizes]
+
+
+@converts("Split")
+def _split_outputs(node: Node) -> tuple[Value, ...]:
+    length = node.shape(0)[node.attribute("axis")]
+    count = node.attribute("num_outputs", len(node.proto.output))
+    size = math.ceil(length / count)
+    even = [size] * (count - 1) + [length - size * (count - 1)]
+    return tuple(_split(node, node.setting("split", 1) or even))
+
+
+@converts("SplitToSequence")
+def _split_to_sequence(node: Node) -> list[Value]:
+    shape, sizes = list(node.shape(0)), node.setting("split", 1)
+    length, keepdims = shape.pop(node.attribute("axis")), node.attribute("keepdims")
+    if sizes is None and not keepdims:
+        parts = [reshape(part, shape) for part in _split(node, [1] * length)]
+        return [part if isinstance(part, np.ndarray) else node.emit(part) for part in parts]
+    if not isinstance(sizes, list):
+        sizes = [min(sizes or 1, length - start) for start in range(0, length, sizes or 1)]
+    return _split(node, sizes)
+
+
+@converts("SequenceAt")
+def _sequence_at(node: Node) -> Value:
+    return node.value(0)[int(np.ravel(node.setting("position", 1))[0])]
+
+
+@converts("SequenceConstruct")
+def _sequence(node: Node) -> list[Value]:
+    return [node.value(index) for index in range(len(node.inputs))]
+
+
+@converts("ConcatFromSequence")
+def _concat_sequence(node: Node) -> relax.Expr:
+    join = op.stack if node.attribute("new_axis") else op.concat
+    return join([as_tensor(part) for part in node.value(0)], node.attribute("axis"))
+
+
+@converts("Slice")
+def _slice(node: Node) -> relax.Expr:
+    x, shape = node.tensor(0), node.shape(0)
+    starts, ends = node.setting("starts", 1), node.setting("ends", 2)
+    axes = node.setting("axes", 3, range(len(starts)))
+    steps = node.setting("steps", 4, [1] * len(starts))
+    forward = []
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        axis %= len(shape)
+        kept = range(shape[axis])[max(start, -shape[axis]) : end : step]
+        if step < 0:
+            x = take(x, np.array(kept), axis)
+        elif len(kept) < shape[axis]:
+            forward.append((axis, kept.start, kept.stop, min(step, shape[axis])))
+    return op.strided_slice(x, *map(list, zip(*forward, strict=True))) if forward else x
+
+
+@converts("Pad")
+def _pad(node: Node) -> relax.Expr:
+    x, shape, mode = node.tensor(0), node.shape(0), node.attribute("mode")
+    before, after = widths = np.zeros((2, len(shape)), int)
+    axes = node.setting("axes", 3, list(range(len(shape))))
+    widths[:, axes] = np.reshape(node.setting("pads", 1), (2, -1))
+    value = next(iter(np.ravel(node.setting("value", 2, 0))), 0)
+    for axis, size in enumerate(shape):
+        start, stop = int(max(-before[axis], 0)), int(size - max(-after[axis], 0))
+        added = (max(before[axis], 0), max(after[axis], 0))
+        if start >= stop:
+            node.refuse("negative pads that remove a whole axis are not supported")
+        if mode != "constant" and any(added):
+            x = take(x, np.pad(np.arange(start, stop), added, mode), axis)
+        elif stop - start < size:
+            x = op.strided_slice(x, [axis], [start], [stop])
+    return pad_constant(x, *widths.clip(min=0), value) if mode == "constant" else x
+
+
+def _indices(node: Node, sizes: int | Sequence[int]) -> relax.Expr:
+    """The second input, in which ONNX counts negative indices from the end and TVM does not."""
+    indices = node.value(1)
+    if isinstance(indices, np.ndarray):
+        if np.any((indices >= sizes) | (indices < np.negative(sizes))):
+            node.refuse(f"its indices are out of range for the size {sizes}")
+        return const(indices % sizes, "int64")
+    # The remainder also keeps an index that is out of range from reaching foreign memory.
+    indices = indices if dtype_of(indices) == "int64" else op.astype(indices, "int64")
+    return op.floor_mod(indices, const(sizes, "int64"))
+
+
+@converts("Gather", "GatherElements")
+def _gather(node: Node) -> relax.Expr:
+    axis = node.attribute("axis") % len(node.shape(0))
+    x, indices = node.tensor(0), _indices(node, node.shape(0)[axis])
+    if node.proto.op_type == "Gather":
+        return op.take(x, indices, axis, "clip")
+    return op.gather_elements(x, indices, axis)
+
+
+@converts("GatherND")
+def _gather_nd(node: Node) -> relax.Expr:
+    batch = node.attribute("batch_dims", 0)
+    sizes = node.shape(0)[batch : batch + node.shape(1)[-1]]
+    return op.gather_nd(node.tensor(0), _indices(node, sizes), batch)
+
+
+@converts("Scatter", "ScatterElements", "ScatterND")
+def _scatter(node: Node) -> relax.Expr:
+    x, updates, shape = node.tensor(0), node.tensor(2), node.shape(0)
+    reduction = node.attribute("reduction", "none").replace("none", "update")
+    if node.proto.op_type == "ScatterND":
+        return op.scatter_nd(x, _indices(node, shape[: node.shape(1)[-1]]), updates, reduction)
+    # Flat positions, since TVM's operator is wrong where the indices are smaller than the data.
+    axis, grid = node.attribute("axis") % len(shape), np.indices(node.shape(1))
+    grid[axis] = 0
+    along = _indices(node, shape[axis]) * const(math.prod(shape[axis + 1 :]), "int64")
+    flat = op.reshape(along + const(np.ravel_multi_index(tuple(grid), shape), "int64"), (-1, 1))
+    return op.reshape(op.scatter_nd(op.flatten(x), flat, op.flatten(updates), reduction), shape)

@@ -1,0 +1,151 @@
+"""Convolution and pooling. However the source spells its padding, it becomes explicit numbers."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from d2py.frontend.converters.movement import pad_constant, reshape
+from d2py.frontend.converters.table import converts
+from d2py.frontend.node import Node, as_tensor
+from d2py.graph.ir import const, dtype_of
+
+
+@dataclass
+class Window:
+    """How a kernel slides. Each field has a number for each spatial axis."""
+
+    size: np.ndarray  # of the input
+    kernel: np.ndarray
+    strides: np.ndarray
+    dilations: np.ndarray
+    before: np.ndarray
+    after: np.ndarray
+
+    @classmethod
+    def of(cls, node: Node, kernel: tuple[int, ...]) -> "Window":
+        size = np.array(node.shape(0)[2:])
+        if not 1 <= len(size) <= 3:
+            node.refuse(f"{len(size)} spatial axes are not supported")
+        if tuple(node.attribute("kernel_shape", kernel)) != kernel:
+            node.refuse(f"its kernel_shape differs from that of its weights, {kernel}")
+        strides, dilations = (
+            node.attribute(n) or [1] * len(size) for n in ("strides", "dilations")
+        )
+        pads = np.reshape(node.attribute("pads") or [0] * 2 * len(size), (2, -1))
+        window = cls(size, np.array(kernel), np.array(strides), np.array(dilations), *pads)
+        mode = node.attribute("auto_pad") or "NOTSET"
+        if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER") or (
+            mode != "NOTSET" and pads.any()
+        ):
+            node.refuse(f"auto_pad={mode!r} with pads={pads.ravel().tolist()} has no clear meaning")
+        if mode.startswith("SAME"):
+            last_start = (size - 1) // window.strides * window.strides
+            window.share((last_start + window.reach - size).clip(min=0), mode)
+        return window
+
+    @property
+    def reach(self) -> np.ndarray:
+        """The extent of the kernel, with the gaps of its dilation."""
+        return (self.kernel - 1) * self.dilations + 1
+
+    def share(self, total: np.ndarray, mode: str) -> None:
+        """Divides padding between the two ends. The mode says which end gets an odd one."""
+        self.before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+        self.after = total - self.before
+
+    def options(self) -> dict[str, list[int]]:
+        """The keyword arguments that Relax's convolutions and poolings have in common."""
+        padding = [*self.before.tolist(), *self.after.tolist()]
+        return {
+            "strides": self.strides.tolist(),
+            "dilation": self.dilations.tolist(),
+            "padding": padding,
+        }
+
+
+def convolve(node: Node, x: relax.Expr, weights: relax.Expr, shape: tuple[int, ...]) -> relax.Expr:
+    """The convolution that the node's attributes describe, for weights of this shape."""
+    window = Window.of(node, shape[2:])
+    if np.any(window.size + window.before + window.after < window.reach):
+        node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
+    conv = getattr(op.nn, f"conv{len(window.size)}d")
+    return conv(x, weights, groups=node.attribute("group"), **window.options())
+
+
+def _add_bias(node: Node, y: relax.Expr) -> relax.Expr:
+    if node.value(2) is None:
+        return y
+    return y + as_tensor(reshape(node.value(2), [1, -1] + [1] * (len(node.shape(0)) - 2)))
+
+
+@converts("Conv")
+def _conv(node: Node) -> relax.Expr:
+    return _add_bias(node, convolve(node, node.tensor(0), node.tensor(1), node.shape(1)))
+
+
+@converts("ConvTranspose")
+def _conv_transpose(node: Node) -> relax.Expr:
+    window, mode = Window.of(node, node.shape(1)[2:]), node.attribute("auto_pad")
+    rank, extra = len(window.size), np.array(node.attribute("output_padding", 0))
+    full = (window.size - 1) * window.strides + window.reach + extra
+    if wanted := node.attribute("output_shape"):
+        window.share((full - wanted[-rank:]).clip(min=0), mode)
+        extra = extra + (wanted[-rank:] - full).clip(min=0)
+    elif mode.startswith("SAME"):
+        window.share((full - window.size * window.strides).clip(min=0), mode)
+    # Here padding crops the result. What output_padding adds beyond the crop is zeros.
+    beyond = (extra - window.after).clip(min=0)
+    window.after = (window.after - extra).clip(min=0)
+    inside = np.minimum(beyond, window.strides - 1)
+    y = getattr(op.nn, f"conv{rank}d_transpose")(
+        node.tensor(0),
+        node.tensor(1),
+        output_padding=inside.tolist(),
+        groups=node.attribute("group"),
+        **window.options(),
+    )
+    return _add_bias(node, pad_constant(y, [0] * (rank + 2), [0, 0, *(beyond - inside)]))
+
+
+@converts("AveragePool", "LpPool", "MaxPool")
+def _pool(node: Node) -> relax.Expr:
+    x, kernel = node.tensor(0), tuple(node.attribute("kernel_shape"))
+    window, dtype = Window.of(node, kernel), dtype_of(x)
+    padded_end = window.size + window.after
+    steps = (window.before + padded_end - window.reach) / window.strides
+    counts = np.floor(steps).astype(int) + 1
+    if node.attribute("ceil_mode"):
+        # One more window may hang over the end, provided that it starts inside the input.
+        counts = np.ceil(steps).astype(int) + 1
+        counts -= (counts - 1) * window.strides >= window.before + window.size
+    if counts.min() < 1:
+        node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
+    overhang = ((counts - 1) * window.strides + window.reach - window.before - padded_end).clip(
+        min=0
+    )
+    window.after = window.after + overhang
+
+    if node.proto.op_type == "MaxPool":
+        node.ignore("storage_order")  # of the indices, which are refused
+        return getattr(op.nn, f"max_pool{len(kernel)}d")(x, kernel, **window.options())
+    average = getattr(op.nn, f"avg_pool{len(kernel)}d")
+    if node.proto.op_type == "LpPool":
+        p = node.attribute("p")
+        powers = op.power(op.abs(x), const(p, dtype))
+        mean = average(powers, kernel, count_include_pad=True, **window.options())
+        return op.power(mean * const(np.prod(kernel), dtype), const(1 / p, dtype))
+    with_pad = bool(node.attribute("count_include_pad"))
+    if window.dilations.max() == 1 and not (with_pad and overhang.any()):
+        return average(x, kernel, count_include_pad=with_pad, **window.options())
+    # TVM would count other elements than ONNX does: divide by them all, then correct each window.
+    shares = []
+    for axis, count in enumerate(counts):
+        starts = np.arange(count)[:, None] * window.strides[axis] - window.before[axis]
+        taps = starts + np.arange(kernel[axis]) * window.dilations[axis]
+        counted = taps < padded_end[axis] if with_pad else (taps >= 0) & (taps < window.size[axis])
+        shares.append(kernel[axis] / counted.sum(axis=1).clip(min=1))
+    mean = average(x, kernel, count_include_pad=True, **window.options())
+    return mean * const(reduce(np.multiply.outer, shares), dtype)

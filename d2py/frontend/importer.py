@@ -1,0 +1,232 @@
+"""One walk over an ONNX graph. A node whose inputs are known is computed, any other converted.
+
+Shapes are static, so `Shape` is known, and all the arithmetic behind it folds away on the spot.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+import tvm
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from tvm import relax
+
+from d2py.errors import Error, InputError, UnsupportedError
+from d2py.frontend.converters import CONVERTERS, FOLDED, OWN_SHAPE
+from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, computed_as
+from d2py.frontend.sources import opset_of, reads
+from d2py.graph.ir import dtype_of, shape_of
+from d2py.graph.names import named, with_names
+
+MAX_ELEMENTS = 2**31 - 1  # of one tensor
+
+
+def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) -> tvm.IRModule:
+    """The module for a model that `read_onnx` has tidied."""
+    graph = model.graph
+    importer = _Importer(model, converters)
+    params = [importer.add_input(value) for value in graph.input]
+    importer.add_graph(graph)
+    results = [importer.output(value.name) for value in graph.output]
+
+    result = results[0] if len(results) == 1 else relax.Tuple(results)
+    output = relax.Var("output", importer.builder.normalize(result).ty)
+    lines = [
+        relax.VarBinding(var, named(value, *names) if isinstance(value, relax.Call) else value)
+        for var, (value, names) in importer.lines.items()
+    ]
+    block = relax.DataflowBlock([*lines, relax.VarBinding(output, result)])
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([block], output))
+    mod = tvm.IRModule({"main": relax.Function(params, body).with_attr("global_symbol", "main")})
+    mod = relax.transform.DeadCodeElimination()(mod)
+    return with_names(mod, [value.name for value in graph.input], [v.name for v in graph.output])
+
+
+class _Importer:
+    def __init__(self, model: onnx.ModelProto, converters: Mapping[str, Converter]) -> None:
+        self.model, self.own, self.opset = model, converters, opset_of(model)
+        self.builder = relax.BlockBuilder()
+        self.values: dict[str, Value] = {}
+        self.types: dict[str, onnx.TypeProto] = {}
+        self.lines: dict[relax.Var, tuple[relax.Expr, list[str]]] = {}  # with their layers' names
+
+    def add_input(self, value: onnx.ValueInfoProto) -> relax.Var:
+        dtype, shape = _dtype(value.type), _shape(value.type)
+        name = re.sub(r"\W|^(?=\d)", "_", value.name, flags=re.ASCII)
+        param = relax.Var(name, relax.TensorType(shape, dtype.name))
+        self._define(value.name, self._cast(param, value.name, dtype, inward=True), dtype)
+        return param
+
+    def output(self, name: str) -> relax.Expr:
+        if not isinstance(self.values.get(name), np.ndarray | relax.Expr):
+            raise UnsupportedError(f"The output {name!r} is not a tensor that the model computes.")
+        return self._cast(self.values[name], name, _dtype(self.types[name]), inward=False)
+
+    def _cast(self, value: Value, name: str, dtype: np.dtype, inward: bool) -> relax.Expr:
+        """Converts between the type of an input or output and the one that is computed in."""
+        if dtype.name != "float16" and dtype.name not in DTYPES:
+            raise UnsupportedError(f"{name!r} has the type {dtype.name}. Export it as float32.")
+        tensor, wanted = as_tensor(value), computed_as(dtype) if inward else dtype.name
+        with self._layer(""):
+            if 0 in shape_of(tensor):  # TVM cannot store an empty constant
+                return self.builder.emit(relax.op.zeros(shape_of(tensor), wanted))
+            return (
+                self.builder.emit(relax.op.astype(tensor, wanted))
+                if dtype_of(tensor) != wanted
+                else tensor
+            )
+
+    def add_graph(self, graph: onnx.GraphProto, layer: str = "") -> None:
+        """Imports the nodes of the model, or those of a branch as parts of one `layer`."""
+        for tensor in graph.initializer:
+            try:
+                array = numpy_helper.to_array(tensor)
+            except (ValueError, TypeError) as error:
+                message = f"The weights {tensor.name!r} are damaged ({error}). Export them again."
+                raise InputError(message) from None
+            self._define(tensor.name, array, array.dtype)
+        needed = {name for node in graph.node for name in reads(node)}
+        needed.update(value.name for value in graph.output)
+        for proto in graph.node:
+            try:
+                self._add_node(proto, layer or proto.name, needed)
+            except Exception as error:
+                # Whatever ONNX's checks or TVM's raise, the caller needs to know the node.
+                cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
+                where = f"{proto.name!r} ({proto.op_type}, opset {self.opset})"
+                raise UnsupportedError(
+                    f"Cannot import the node {where}: {cause}. Check `shapes`, export the model "
+                    "without this node, or pass a converter for it in `converters`."
+                ) from (None if isinstance(error, Error) else error)
+
+    def _add_node(self, proto: onnx.NodeProto, layer: str, needed: set[str]) -> None:
+        if missing := [name for name in proto.input if name and name not in self.values]:
+            raise UnsupportedError(f"nothing computes its input {missing[0]!r}")
+        inputs = [self.values[name] if name else None for name in proto.input]
+        node = Node(proto, self.opset, inputs, self.builder, self.model.producer_name)
+        op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        if op == "If":
+            return self._add_branch(node, layer)
+        own = self.own.get(op) or self.own.get(proto.op_type)
+        if not (own or op in CONVERTERS or op in FOLDED):
+            node.refuse(f"the operator {op} is not supported")
+        types = self._infer(node) if onnx.defs.has(op, self.opset) else {}
+        shapes = [_shape(types[name]) if name in types else None for name in proto.output]
+        if op in OWN_SHAPE:
+            shapes = [None] * len(shapes)
+        if any(shape and math.prod(shape) > MAX_ELEMENTS for shape in shapes):
+            node.refuse(f"its result has more than {MAX_ELEMENTS:,} elements")
+
+        results = self._fold(node, shapes) if op in FOLDED and not own else None
+        if results is None and all(shape and 0 in shape for shape in shapes):
+            results = [np.zeros(shape or (), node.output_dtype) for shape in shapes]
+        if results is None:
+            with self._layer(layer):
+                results = self._convert(node, own or CONVERTERS.get(op))
+
+        for index, name in enumerate(proto.output):
+            if name not in needed:
+                continue
+            if index >= len(results):
+                node.refuse(f"its output {name!r} is not supported")
+            self._define_result(name, results[index], types.get(name), shapes[index])
+        # A layer that changes nothing, such as a dropout, lends its name to the one before it.
+        if isinstance(results[0], relax.Var) and results[0] in self.lines:
+            self.lines[results[0]][1].append(layer)
+
+    def _add_branch(self, node: Node, layer: str) -> None:
+        taken = np.all(node.setting("condition", 0))
+        branch = node.attribute("then_branch" if taken else "else_branch")
+        self.add_graph(branch, layer)
+        for name, inner in zip(node.proto.output, branch.output, strict=True):
+            self.values[name], self.types[name] = self.values[inner.name], self.types[inner.name]
+
+    def _infer(self, node: Node) -> dict[str, onnx.TypeProto]:
+        """Has ONNX check the node against its specification and predict the outputs' types."""
+        proto = node.proto
+        proto.domain = ""
+        node.schema = onnx.defs.get_schema(proto.op_type, self.opset)
+        settings = {
+            name: numpy_helper.from_array(value, name)
+            for name, value in zip(proto.input, node.inputs, strict=True)
+            if isinstance(value, np.ndarray) and value.ndim <= 1
+        }
+        known = {name: self.types[name] if name else onnx.TypeProto() for name in proto.input}
+        opsets = [helper.make_opsetid("", self.opset)]
+        types = onnx.shape_inference.infer_node_outputs(
+            node.schema, proto, known, settings, opset_imports=opsets
+        )
+        if (first := types.get(proto.output[0])) and first.tensor_type.elem_type:
+            node.output_dtype, node.output_shape = _dtype(first), _shape(first)
+        return types
+
+    def _fold(self, node: Node, shapes: list[tuple[int, ...] | None]) -> list[Value] | None:
+        """The node's results by ONNX's reference implementation, if all its inputs are known."""
+        feeds = {n: value for n, value in zip(node.proto.input, node.inputs, strict=True) if n}
+        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
+            return None
+        with np.errstate(all="ignore"):
+            results = ReferenceEvaluator(node.proto, opsets={"": self.opset}).run(None, feeds)
+        return [np.asarray(result) for result in results]
+
+    def _convert(self, node: Node, converter: Converter | None) -> list[Value]:
+        if converter is None:
+            node.refuse("it is supported only where its inputs do not depend on the model's")
+        result = converter(node)
+        node.check_all_read()
+        if isinstance(result, relax.Expr):
+            result = node.emit(result)
+            if isinstance(result, relax.Tuple):
+                result = tuple(result.fields)
+            elif isinstance(result.ty, relax.TupleType):
+                result = tuple(result[index] for index in range(len(result.ty.fields)))
+        results = list(result) if isinstance(result, tuple) else [result]
+        # Backwards, because a layer's last call stands for the layer.
+        return [node.emit(r) if isinstance(r, relax.Expr) else r for r in results[::-1]][::-1]
+
+    @contextmanager
+    def _layer(self, name: str) -> Iterator[None]:
+        """Collects what is emitted, by whichever converter, as the lines of one layer."""
+        self.builder._begin_dataflow_block()
+        try:
+            yield
+        finally:
+            for binding in self.builder._end_block().bindings:
+                self.lines[binding.var] = (binding.value, [name])
+
+    def _define_result(
+        self, name: str, value: Value, expected: onnx.TypeProto | None, shape: tuple | None
+    ) -> None:
+        """Records a result, unless its type is not the one that ONNX predicts."""
+        if isinstance(value, list):
+            self.values[name], self.types[name] = value, expected or onnx.TypeProto()
+            return
+        known = isinstance(value, np.ndarray)
+        actual = value.shape if known else shape_of(value)
+        dtype = value.dtype if known else np.dtype(dtype_of(value))
+        wanted = _dtype(expected) if expected and expected.tensor_type.elem_type else dtype
+        if shape not in (None, actual) or not (known or computed_as(wanted) == dtype.name):
+            raise UnsupportedError(f"it gives {dtype}{actual} where ONNX has {wanted}{shape}")
+        self._define(name, value.astype(wanted, copy=False) if known else value, wanted)
+
+    def _define(self, name: str, value: Value, dtype: np.dtype) -> None:
+        shape = value.shape if isinstance(value, np.ndarray) else shape_of(value)
+        self.values[name] = np.zeros(shape, dtype) if 0 in shape else value
+        element = helper.np_dtype_to_tensor_dtype(dtype)
+        self.types[name] = helper.make_tensor_type_proto(element, shape)
+
+
+def _dtype(declared: onnx.TypeProto) -> np.dtype:
+    return helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type)
+
+
+def _shape(declared: onnx.TypeProto) -> tuple[int, ...] | None:
+    """The shape of a tensor type, or None unless it is fully known."""
+    tensor = declared.tensor_type
+    if tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim):
+        return tuple(dim.dim_value for dim in tensor.shape.dim)
+    return None
