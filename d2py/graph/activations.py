@@ -16,7 +16,12 @@ from d2py.graph.scales import as_affine
 GATED = {
     "sigmoid": (1, 0, [0, 1], relax.op.nn.silu),
     "erf": (0.5, 0.5, [0, math.sqrt(0.5)], relax.op.nn.gelu),
-    "tanh": (0.5, 0.5, math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715]), relax.op.nn.gelu_tanh),
+    "tanh": (
+        0.5,
+        0.5,
+        math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715]),
+        relax.op.nn.gelu_tanh,
+    ),
 }
 
 
@@ -105,7 +110,9 @@ def gated(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
                 return relax.op.multiply(x, _ramp(x, 1 / 6, 0.5))
         elif op_name(gate) in GATED:
             *outer, coefficients, operator = GATED[op_name(gate)]
-            if close([a, b], outer) and close(polynomial(gate.args[0], x, graph).coef, coefficients):
+            if close([a, b], outer) and close(
+                polynomial(gate.args[0], x, graph).coef, coefficients
+            ):
                 return operator(x)
     return None
 
@@ -120,8 +127,8 @@ def bounds_to_clip(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     if op_name(before) == "nn.relu":
         bounds.setdefault("maximum", 0.0)
     elif op_name(before) in ("minimum", "maximum") and shape_of(before.args[0]) == shape_of(x):
-        if (other := scalar(before.args[1])) is not None:
-            bounds.setdefault(op_name(before), other)
+        other = scalar(before.args[1])
+        bounds.setdefault(op_name(before), math.nan if other is None else other)
     if len(bounds) == 2 and bounds["maximum"] <= bounds["minimum"]:
         return relax.op.clip(before.args[0], bounds["maximum"], bounds["minimum"])
     return relax.op.nn.relu(x) if bounds == {"maximum": 0} else None

@@ -80,5 +80,11 @@ def merge_padding(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     padding = [own + more for own, more in zip(ints(attrs.padding), extra, strict=True)]
     strides, dilation = ints(attrs.strides), ints(attrs.dilation)
     return relax.op.nn.conv2d(
-        pad.args[0], call.args[1], strides, padding, dilation, attrs.groups, out_dtype=attrs.out_dtype
+        pad.args[0],
+        call.args[1],
+        strides,
+        padding,
+        dilation,
+        attrs.groups,
+        out_dtype=attrs.out_dtype,
     )

@@ -60,15 +60,18 @@ def fold_constant(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     op, inputs = op_name(call), operands(call)
     if not op or op == "dequantize" or not all(map(is_constant, inputs)):
         return None
+    if op == "split":
+        ends = np.cumsum([int(part.shape[call.attrs.axis]) for part in call.ty.fields])
+        parts = np.split(array_of(inputs[0]), ends[:-1], call.attrs.axis)
+        return relax.Tuple([const(part) for part in parts])
     if op in IN_NUMPY:
         with np.errstate(all="ignore"):
             return const(IN_NUMPY[op](call, *map(array_of, inputs)), dtype_of(call))
-    builder = relax.BlockBuilder(graph.builder.get() if op == "call_tir" else None)
-    with builder.function("constant", []):
+    kernels = {call.args[0]: graph.mod[call.args[0]]} if op == "call_tir" else {}
+    builder = relax.BlockBuilder(tvm.IRModule(kernels))
+    with builder.function("main", []):
         builder.emit_func_output(builder.emit(call))
-    mod = builder.get()
-    kernels = {var: f for var, f in mod.functions.items() if not isinstance(f, relax.Function)}
-    folded = relax.transform.FoldConstant()(tvm.IRModule({**kernels, "main": mod["constant"]}))
+    folded = relax.transform.FoldConstant()(builder.get())
     results = Dataflow(folded["main"]).outputs
     if not all(map(is_constant, results)):
         return None
@@ -76,7 +79,7 @@ def fold_constant(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
 
 
 def permute_integers(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
-    """permute(dequantize(w)) = dequantize(permute(w)), which leaves the weights next to their layer."""
+    """permute(dequantize(w)) = dequantize(permute(w)), so that weights sit beside their layer."""
     source = graph.value(call.args[0])
     if op_name(source) != "dequantize" or not is_constant(source.args[0]):
         return None

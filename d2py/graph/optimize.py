@@ -1,4 +1,4 @@
-"""Preparing a module for inference: a table of rules, applied until none has anything left to do."""
+"""Preparing a module for inference: a table of rules, applied until nothing changes."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial

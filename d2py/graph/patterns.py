@@ -98,7 +98,7 @@ def only_user(flow: Dataflow, var: relax.Var) -> relax.Var | None:
 
 
 def bias_after(flow: Dataflow, layer: relax.Var) -> tuple[relax.Var, np.ndarray | None]:
-    """The variable that holds a layer's biased result, and the bias; `(layer, None)` without one."""
+    """The variable that holds a layer's biased result, and the bias; or `(layer, None)`."""
     user = only_user(flow, layer)
     bias = None if user is None else bias_of(flow.value(user), flow)
     return (layer, None) if bias is None else (user, bias)

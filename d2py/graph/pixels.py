@@ -33,7 +33,9 @@ def fold_input(mod: tvm.IRModule, spec: InputSpec) -> tvm.IRModule:
             "Give the spec the model's height, width and mode, or load the model at the spec's."
         )
     batch, channels, height, width = shape_of(image)
-    params[index] = relax.Var(image.name, relax.TensorType((batch, height, width, channels), "uint8"))
+    params[index] = relax.Var(
+        image.name, relax.TensorType((batch, height, width, channels), "uint8")
+    )
     x = relax.op.astype(relax.op.permute_dims(params[index], [0, 3, 1, 2]), "float32")
     if spec.offset.any():
         x = relax.op.subtract(x, const(spec.offset.reshape(1, -1, 1, 1)))

@@ -36,7 +36,9 @@ def as_affine(call: relax.Expr) -> Affine | None:
         return None
     if op in ("multiply", "divide"):
         return Affine(x, c if op == "multiply" else 1 / c, np.zeros(()))
-    return Affine(x, np.array(-1.0 if op == "subtract from" else 1.0), -c if op == "subtract" else c)
+    return Affine(
+        x, np.array(-1.0 if op == "subtract from" else 1.0), -c if op == "subtract" else c
+    )
 
 
 def with_operands(call: relax.Call, *args: relax.Expr) -> relax.Call:
@@ -80,7 +82,9 @@ def fold_after(call: relax.Call, graph: Rewriter, scales: bool = True) -> relax.
     biased = relax.op.add(result, const(total, dtype_of(call)))
     if bias is None and op_name(call) == "add":
         return biased
-    return named(biased, *layer_names(layer), *layer_names(before), *layer_names(graph.old.value(graph.var)))
+    return named(
+        biased, *layer_names(layer), *layer_names(before), *layer_names(graph.old.value(graph.var))
+    )
 
 
 def fold_before(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
