@@ -73,7 +73,7 @@ def _boxed_photo(path: Path, file: Path | None) -> BoxedPhoto:
             "Divide pixels by the photo's width and height."
         )
     height, width, _ = read_photo(path).shape
-    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * np.float32([width, height] * 2)
+    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * ([width, height] * 2)
     return BoxedPhoto(path, boxes, classes.astype(int))
 
 

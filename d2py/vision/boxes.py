@@ -55,4 +55,5 @@ def suppress(found: Detections, iou: float = 0.7) -> Detections:
     rectangles[:, 2:] -= rectangles[:, :2]
     # Moved apart, boxes of different classes never overlap, so that one call serves all classes.
     rectangles[:, 0] += found.classes * (float(np.ptp(found.boxes)) + 1)
-    return found[np.array(cv2.dnn.NMSBoxes(rectangles, found.scores, 0, iou), int)]
+    kept = cv2.dnn.NMSBoxes(rectangles.tolist(), found.scores.tolist(), 0, iou)
+    return found[np.array(kept, np.intp)]
