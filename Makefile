@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 READY := $(VENV)/.installed
+LAB_SETTINGS := $(VENV)/share/jupyter/lab/settings
 
 ifneq ($(wildcard ../shared/assets),)
 export D2PY_ASSETS ?= $(abspath ../shared/assets)
@@ -21,8 +22,9 @@ new: $(READY) ## Start a page from the template: make new PAGE=ops/gelu
 	@"$(BIN)/python" -m d2py.book new $(PAGE)
 
 lab: $(READY) ## Open the pages as notebooks
-	"$(BIN)/jupytext-config" --settings-file "$(VENV)/share/jupyter/lab/settings/overrides.json" \
-		set-default-viewer markdown myst
+	@mkdir -p "$(LAB_SETTINGS)"
+	@echo '{"@jupyterlab/docmanager-extension:plugin": {"defaultViewers": {"markdown": "Jupytext Notebook", "myst": "Jupytext Notebook"}}}' \
+		> "$(LAB_SETTINGS)/overrides.json"
 	"$(BIN)/jupyter" lab doc $(ARGS)
 
 test: $(READY) ## Test the package

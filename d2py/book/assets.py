@@ -14,6 +14,9 @@ import pooch
 from d2py.errors import Error, InputError
 from d2py.utils.file import atomic_write
 
+# While the book's build runs a page, this variable lists the assets that the page declares.
+DECLARED = "D2PY_DECLARED_ASSETS"
+
 
 class MissingAssetError(Error):
     """An asset is neither on this machine nor to be downloaded."""
@@ -198,6 +201,9 @@ def asset(name: str) -> Path:
     """The path of a registered file, folder or program. Taught in :doc:`/doc/start/install`."""
     if name not in REGISTRY:
         raise InputError(f"There is no asset {name!r}. The registry has: {', '.join(REGISTRY)}.")
+    declared = os.environ.get(DECLARED)
+    if declared is not None and name not in declared.split():
+        raise InputError(f"The page uses {name}: add it to `assets` in the page's front matter.")
     return REGISTRY[name].locate()
 
 

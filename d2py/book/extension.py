@@ -1,6 +1,7 @@
 """The Sphinx extension: executes and checks pages, and offers each as a notebook to download."""
 
 import copy
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,10 @@ from d2py.utils.file import atomic_write
 _LOGGER = logging.getLogger(__name__)
 _GLUED = re.compile(r"\{glue(?::\w*)?\}`([^`:]+)(?::([^`]*))?`")
 _FOLDED = {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"}
+_HOW_TO_RUN = (
+    "---\nThis notebook needs the book's package. In a checkout of the book, run "
+    '`pip install ".[notebooks]"`.'
+)
 
 
 class Book:
@@ -50,14 +55,11 @@ class Book:
         source[0] = nbformat.writes(page)
 
     def _execute(self, app: Sphinx, name: str, page: NotebookNode) -> list[tuple[int, str]]:
-        context, missing = [self.digest], []
-        for asset in page.metadata.get("assets", []):
-            try:
-                context.append(_fingerprint(assets.asset(asset)))
-            except assets.MissingAssetError as error:
-                missing.append(str(error))
-            except InputError as error:
-                return [(1, str(error))]
+        try:
+            found = [_locate(asset) for asset in page.metadata.get("assets") or []]
+        except InputError as error:
+            return [(1, str(error))]
+        missing = [message for message in found if isinstance(message, str)]
         if missing:
             self.unexecuted[name] = missing
             _add_notice(page, missing)
@@ -65,6 +67,7 @@ class Book:
         cache = Path(app.srcdir, "_build", "executed", f"{name}.ipynb")
         if app.config.book_rerun:
             cache.unlink(missing_ok=True)
+        context = [self.digest, *(_fingerprint(Path(path)) for path in found)]
         print(f"{name:<40}", end="", flush=True)
         try:
             cached = pages.execute(page, cache, repr(context))
@@ -85,6 +88,15 @@ class Book:
         if self.failed:
             print("Failed:", *self.failed)
             app.statuscode = 1
+
+
+@functools.cache
+def _locate(asset: str) -> Path | str:
+    """An asset's path, or why it is missing. A download that fails is tried once a build."""
+    try:
+        return assets.asset(asset)
+    except assets.MissingAssetError as error:
+        return str(error)
 
 
 def _fingerprint(path: Path) -> str:
@@ -124,6 +136,7 @@ def _standalone(page: NotebookNode) -> NotebookNode:
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
             cell.source = re.sub(r"\{(?:doc|term|ref)\}`([^`<]+?)( <.*?>)?`", r"*\1*", cell.source)
+    notebook.cells.append(nbformat.v4.new_markdown_cell(_HOW_TO_RUN))
     for key in ("source_map", "jupytext", "file_format"):
         notebook.metadata.pop(key, None)
     return notebook

@@ -34,7 +34,7 @@ def quiet() -> Iterator[None]:
 def photo_batch(height: int, width: int) -> np.ndarray:
     """The six free photos, stretched to one size: float32 NCHW, RGB from 0 to 1."""
     images = [Image.open(photo(name)).convert("RGB").resize((width, height)) for name in PHOTOS]
-    return np.ascontiguousarray(np.stack(images).transpose(0, 3, 1, 2), "float32") / 255
+    return np.ascontiguousarray(np.array(images).transpose(0, 3, 1, 2), "float32") / 255
 
 
 def settle(net: Any, batch: np.ndarray) -> Any:

@@ -1,6 +1,7 @@
 """A page as a notebook: reading it, checking it, and executing it through a cache."""
 
 import hashlib
+import os
 import re
 import sys
 import time
@@ -15,6 +16,7 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode
 
+from d2py.book.assets import DECLARED
 from d2py.errors import Error
 from d2py.utils.file import atomic_write
 
@@ -24,7 +26,7 @@ _PEAK_MEMORY = (
     "import resource, sys; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
     " * (1 if sys.platform == 'darwin' else 1024))"
 )
-_ABSOLUTE_PATH = re.compile(r"(?<![\w.])/(home|root|tmp|usr|var|opt|Users|private)/[\w.]+")
+ABSOLUTE_PATH = re.compile(r"(?<![\w.])/(home|root|tmp|usr|var|opt|Users|private)/[\w.]+")
 
 
 class PageError(Error):
@@ -37,7 +39,11 @@ class PageError(Error):
 
 def read(text: str, path: Path) -> NotebookNode:
     """A MyST Markdown page as a notebook without outputs."""
-    return read_myst_markdown_notebook(text, add_source_map=True, path=path)
+    page = read_myst_markdown_notebook(text, add_source_map=True, path=path)
+    # Whatever a reader's JupyterLab saved, these hold. Without them ruff skips the page.
+    page.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
+    page.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}
+    return page
 
 
 def code_cells(page: NotebookNode) -> list[tuple[int, NotebookNode]]:
@@ -63,7 +69,7 @@ def output_faults(page: NotebookNode) -> Iterator[tuple[int, str]]:
             text = output.get("text") or output.get("data", {}).get("text/plain", "")
             if output.get("name") == "stderr":
                 yield line, f"the cell prints a warning or a log:\n{text[:600]}"
-            elif _ABSOLUTE_PATH.search(text) or f"{Path.cwd()}/" in text or sys.prefix in text:
+            elif ABSOLUTE_PATH.search(text) or f"{Path.cwd()}/" in text or sys.prefix in text:
                 yield line, f"the cell prints an absolute path:\n{text[:600]}"
 
 
@@ -96,7 +102,7 @@ def execute(page: NotebookNode, cache: Path, context: str) -> bool:
             nbformat.write(done, draft)
     for cell, result in zip(cells, done.cells):
         cell.update(outputs=result.outputs, execution_count=result.execution_count)
-    page.metadata.update(language_info=done.metadata.language_info, cost=done.metadata.cost)
+    page.metadata.cost = done.metadata.cost
     return cached
 
 
@@ -117,10 +123,11 @@ def _run(page: NotebookNode) -> NotebookNode:
         extra_arguments=["--HistoryManager.enabled=False", "--log-level=ERROR"],
         on_cell_start=lambda cell, cell_index: started.append(cell_index),
     )
+    environment = {**os.environ, DECLARED: " ".join(page.metadata.get("assets") or [])}
     start = time.perf_counter()
     with TemporaryDirectory() as folder:
         try:
-            client.execute(cwd=folder)
+            client.execute(cwd=folder, env=environment)
         except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
             index = min(started[-1], len(lines) - 1)
             cause = re.sub(r"\x1b\[[\d;]*m", "", str(error))

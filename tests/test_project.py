@@ -1,0 +1,127 @@
+"""Rules that span the repository: who imports whom, what is declared, and what is in the book."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import d2py
+from d2py.book import pages
+
+ROOT = Path(__file__).parents[1]
+# A part of d2py imports only from those before it.
+ORDER = [
+    "errors",
+    "utils",
+    "data",
+    "vision",
+    "runtime",
+    "graph",
+    "frontend",
+    "cpu",
+    "quant",
+    "accel",
+    "export",
+    "book",
+    "comparison",
+    "cli",
+]
+SOURCES = sorted(set(ROOT.glob("d2py/**/*.py")) - {ROOT / "d2py/__init__.py"})
+PAGES = sorted(ROOT.glob("doc/**/[!_]*.md"))
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+
+
+def imports(source, package=""):
+    """The dotted names that a source imports, and the attributes of `d2py` that it uses."""
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            yield from (".".join(filter(None, [base, node.module, a.name])) for a in node.names)
+        elif isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "d2py":
+            yield f"d2py.{node.attr}"
+
+
+def upward_imports(source, part):
+    names = (name.split(".") for name in imports(source, f"d2py.{part}"))
+    used = {d2py._HOMES.get(name[1], name[1]) for name in names if name[0] == "d2py" and name[1:]}
+    return used & set(ORDER[ORDER.index(part) + 1 :])
+
+
+def read_page(path):
+    return pages.read(path.read_text("utf-8"), path)
+
+
+def declared(*extras):
+    lines = [line for extra in extras for line in PROJECT["optional-dependencies"][extra]]
+    requirements = map(Requirement, [*PROJECT["dependencies"], *lines])
+    return {canonicalize_name(r.name) for r in requirements if not r.marker or r.marker.evaluate()}
+
+
+def test_imports_point_one_way():
+    found = {
+        str(path): upward_imports(path.read_text(), path.relative_to(ROOT).with_suffix("").parts[1])
+        for path in SOURCES
+    }
+    assert not {path: parts for path, parts in found.items() if parts}
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import d2py.cpu.build",
+        "from d2py import build",
+        "from ..cpu import lower",
+        "def f():\n    from d2py.cpu import plan",
+        "import d2py\nd2py.build(mod)",
+    ],
+)
+def test_an_upward_import_is_found_in_any_spelling(source):
+    assert upward_imports(source, "graph") == {"cpu"}
+    assert not upward_imports(source, "quant")
+
+
+def test_importing_d2py_loads_no_framework():
+    program = "import sys, d2py; print({'torch', 'ultralytics', 'onnx'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
+
+
+def test_the_table_of_contents_lists_every_page():
+    listed = re.findall(r"(?:file|root): (\S+)", (ROOT / "_toc.yml").read_text())
+    assert sorted(ROOT / f"{name}.md" for name in listed) == PAGES
+
+
+def test_every_page_with_code_starts_with_set_env_and_asserts_something():
+    faults = {str(path): list(pages.source_faults(read_page(path))) for path in PAGES}
+    assert not {path: found for path, found in faults.items() if found}
+
+
+def test_the_notebooks_extra_has_all_that_a_page_imports():
+    from IPython.core.inputtransformer2 import TransformerManager
+
+    site_tools = {"extension.py", "pages.py", "__main__.py"}
+    sources = [path.read_text() for path in SOURCES if path.name not in site_tools]
+    cells = [cell for path in PAGES for _, cell in pages.code_cells(read_page(path))]
+    sources += [TransformerManager().transform_cell(cell.source) for cell in cells]
+    modules = {name.split(".")[0] for source in sources for name in imports(source)}
+    owners, available = metadata.packages_distributions(), declared("notebooks", "torch")
+    undeclared = {
+        module
+        for module in (modules & set(owners)) - {"d2py", "set_env"}
+        if not available & {canonicalize_name(owner) for owner in owners[module]}
+    }
+    assert not undeclared
+
+
+def test_every_direct_dependency_is_pinned():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    pinned = {canonicalize_name(Requirement(line).name) for line in lines if "==" in line}
+    assert not declared(*PROJECT["optional-dependencies"]) - pinned - {PROJECT["name"]}
