@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import tvm
 
-from d2py.frontend.converters import CONVERTERS
+from d2py.frontend.converters import CONVERTERS, stock
 from d2py.frontend.importer import import_graph
 from d2py.frontend.node import Converter, Node
-from d2py.frontend.shapes import Shapes
+from d2py.frontend.reference import run_onnx
 from d2py.frontend.sources import Source, read_onnx
+from d2py.frontend.tidy import Shapes
 
-__all__ = ["CONVERTERS", "Node", "load", "read_onnx"]
+__all__ = ["CONVERTERS", "Node", "Source", "load", "read_onnx", "run_onnx", "stock"]
 
 
 def load(

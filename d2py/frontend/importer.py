@@ -5,6 +5,7 @@ Shapes are static, so `Shape` is known, and all the arithmetic behind it folds a
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -12,13 +13,16 @@ import numpy as np
 import onnx
 import tvm
 from onnx import helper, numpy_helper
+from onnx.inliner import inline_selected_functions
 from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
 from d2py.errors import Error, InputError, UnsupportedError
-from d2py.frontend.converters import CONVERTERS, FOLDED, OWN_SHAPE
+from d2py.frontend.converters import CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE
 from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, computed_as
-from d2py.frontend.sources import opset_of, reads
+from d2py.frontend.reference import summary
+from d2py.frontend.sources import opset_of
+from d2py.frontend.tidy import reads
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import named, with_names
 
@@ -50,8 +54,8 @@ class _Importer:
     def __init__(self, model: onnx.ModelProto, converters: Mapping[str, Converter]) -> None:
         self.model, self.own, self.opset = model, converters, opset_of(model)
         self.builder = relax.BlockBuilder()
-        self.values: dict[str, Value] = {}
-        self.types: dict[str, onnx.TypeProto] = {}
+        self.values: ChainMap[str, Value] = ChainMap()
+        self.types: ChainMap[str, onnx.TypeProto] = ChainMap()
         self.lines: dict[relax.Var, tuple[relax.Expr, list[str]]] = {}  # with their layers' names
 
     def add_input(self, value: onnx.ValueInfoProto) -> relax.Var:
@@ -96,11 +100,10 @@ class _Importer:
                 self._add_node(proto, layer or proto.name, needed)
             except Exception as error:
                 # Whatever ONNX's checks or TVM's raise, the caller needs to know the node.
-                cause = str(error).strip().partition("\n")[0].rstrip(".") or repr(error)
                 where = f"{proto.name!r} ({proto.op_type}, opset {self.opset})"
                 raise UnsupportedError(
-                    f"Cannot import the node {where}: {cause}. Check `shapes`, export the model "
-                    "without this node, or pass a converter for it in `converters`."
+                    f"Cannot import the node {where}: {summary(error)}. Check `shapes`, export "
+                    "the model without this node, or pass a converter for it in `converters`."
                 ) from (None if isinstance(error, Error) else error)
 
     def _add_node(self, proto: onnx.NodeProto, layer: str, needed: set[str]) -> None:
@@ -109,9 +112,12 @@ class _Importer:
         inputs = [self.values[name] if name else None for name in proto.input]
         node = Node(proto, self.opset, inputs, self.builder, self.model.producer_name)
         op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
-        if op == "If":
-            return self._add_branch(node, layer)
         own = self.own.get(op) or self.own.get(proto.op_type)
+        if op == "If":
+            taken = "then_branch" if np.all(node.setting("condition", 0)) else "else_branch"
+            return self._add_inner(node.attribute(taken), proto, layer)
+        if op in EXPANDED and not own:
+            return self._add_inner(self._definition(proto), proto, layer)
         if not (own or op in CONVERTERS or op in FOLDED):
             node.refuse(f"the operator {op} is not supported")
         types = self._infer(node) if onnx.defs.has(op, self.opset) else {}
@@ -138,12 +144,27 @@ class _Importer:
         if isinstance(results[0], relax.Var) and results[0] in self.lines:
             self.lines[results[0]][1].append(layer)
 
-    def _add_branch(self, node: Node, layer: str) -> None:
-        taken = np.all(node.setting("condition", 0))
-        branch = node.attribute("then_branch" if taken else "else_branch")
-        self.add_graph(branch, layer)
-        for name, inner in zip(node.proto.output, branch.output, strict=True):
-            self.values[name], self.types[name] = self.values[inner.name], self.types[inner.name]
+    def _add_inner(self, graph: onnx.GraphProto, proto: onnx.NodeProto, layer: str) -> None:
+        """Imports a graph in a node's place. Its tensors' names stay its own."""
+        values, types = self.values, self.types
+        self.values, self.types = values.new_child(), types.new_child()
+        self.add_graph(graph, layer)
+        for name, inner in zip(filter(None, proto.output), graph.output, strict=True):
+            values[name], types[name] = self.values[inner.name], self.types[inner.name]
+        self.values, self.types = values, types
+
+    def _definition(self, proto: onnx.NodeProto) -> onnx.GraphProto:
+        """The graph of simpler operators that the specification gives for this node."""
+        names = dict.fromkeys(filter(None, proto.input))
+        inputs = [helper.make_value_info(name, self.types[name]) for name in names]
+        outputs = [onnx.ValueInfoProto(name=name) for name in proto.output if name]
+        graph = helper.make_graph([proto], proto.name, inputs, outputs)
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", self.opset)])
+        selected = [("", proto.op_type)]
+        graph = inline_selected_functions(model, selected, inline_schema_functions=True).graph
+        if any(inner.op_type == proto.op_type for inner in graph.node):
+            raise UnsupportedError("ONNX has no definition of it with these attributes")
+        return graph
 
     def _infer(self, node: Node) -> dict[str, onnx.TypeProto]:
         """Has ONNX check the node against its specification and predict the outputs' types."""

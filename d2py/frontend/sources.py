@@ -1,9 +1,9 @@
-"""Any source as one tidy ONNX model: fixed inputs, and live nodes in order under unique names."""
+"""Any source as one tidy ONNX model, and what to tell the user if it is none."""
 
 import os
 import sys
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Union
 
@@ -12,7 +12,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.frontend.shapes import Shapes, fix_inputs
+from d2py.frontend.tidy import Shapes, fix_inputs, name_nodes, order_nodes
 
 if TYPE_CHECKING:
     import torch
@@ -54,8 +54,8 @@ def read_onnx(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     fix_inputs(model.graph, shapes)
-    _order_nodes(model.graph)
-    _name_nodes(model.graph)
+    order_nodes(model.graph)
+    name_nodes(model.graph)
     return model
 
 
@@ -110,49 +110,3 @@ def _read_file(path: Path, shapes: Shapes) -> onnx.ModelProto:
             f"Copy it beside the model, under the name that it was exported with. ({error})"
         ) from None
     return model
-
-
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The tensors that a node reads, those that its branches take from outside included."""
-    yield from filter(None, node.input)
-    for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from reads(inner)
-        yield from (value.name for value in attribute.g.output)
-
-
-def _order_nodes(graph: onnx.GraphProto) -> None:
-    """Drops the nodes that no output needs. Editing tools also leave nodes out of order."""
-    nodes = list(graph.node)
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output}
-
-    def ancestors(roots: list[int]) -> list[int]:
-        order, seen, stack = [], set(), [(root, False) for root in reversed(roots)]
-        while stack:
-            index, finished = stack.pop()
-            if finished:
-                order.append(index)
-            elif index not in seen:
-                seen.add(index)
-                stack.append((index, True))
-                stack += [(producers[n], False) for n in reads(nodes[index]) if n in producers]
-        return order
-
-    live = ancestors([producers[value.name] for value in graph.output if value.name in producers])
-    order = ancestors(sorted(live))
-    if order != list(range(len(nodes))):
-        del graph.node[:]
-        graph.node.extend(nodes[index] for index in order)
-
-
-def _name_nodes(graph: onnx.GraphProto) -> None:
-    """A node without a name goes by its output's, and a repeated name gets a number."""
-    given = {node.name for node in graph.node}
-    counts: dict[str, int] = {}
-    for node in graph.node:
-        name = stem = node.name or node.output[0]
-        while name in counts or (name != node.name and name in given):
-            counts[stem] = counts.get(stem, 0) + 1
-            name = f"{stem}_{counts[stem]}"
-        node.name = name
-        counts[name] = 0

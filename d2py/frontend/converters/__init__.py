@@ -1,10 +1,11 @@
 """The converters from ONNX operators to Relax: TVM's own where they are right, and ours."""
 
 from d2py.frontend.converters import arithmetic, layers, movement, quantized, resize, windows
-from d2py.frontend.converters.table import CONVERTERS, FOLDED, OWN_SHAPE
+from d2py.frontend.converters.table import CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE, stock
 
 __all__ = [
     "CONVERTERS",
+    "EXPANDED",
     "FOLDED",
     "OWN_SHAPE",
     "arithmetic",
@@ -12,5 +13,6 @@ __all__ = [
     "movement",
     "quantized",
     "resize",
+    "stock",
     "windows",
 ]

@@ -65,21 +65,6 @@ def _layer_norm(node: Node) -> tuple[Value, ...]:
     return y, op.mean(x, axes, keepdims=True), op.rsqrt(spread)
 
 
-@converts("MeanVarianceNormalization")
-def _mean_variance_norm(node: Node) -> relax.Expr:
-    x, axes = node.tensor(0), node.attribute("axes")
-    deviation = op.std(x, axes, keepdims=True) + const(1e-9, dtype_of(x))
-    return (x - op.mean(x, axes, keepdims=True)) / deviation
-
-
-@converts("LpNormalization")
-def _lp_norm(node: Node) -> relax.Expr:
-    x, axis = node.tensor(0), node.attribute("axis")
-    norms = {1: op.sum(op.abs(x), axis, True), 2: op.sqrt(op.sum(x * x, axis, True))}
-    tiny = const(np.finfo(dtype_of(x)).tiny, dtype_of(x))  # a vector of zeros stays one
-    return x / op.maximum(norms[node.attribute("p")], tiny)
-
-
 @converts("LRN")
 def _local_response_norm(node: Node) -> relax.Expr:
     x, shape, size = node.tensor(0), node.shape(0), node.attribute("size")
@@ -87,16 +72,3 @@ def _local_response_norm(node: Node) -> relax.Expr:
     squares = node.emit(reshape(node.emit(x * x), (shape[0], 1, shape[1], int(np.prod(shape[2:])))))
     padded = pad_constant(squares, [0, 0, (size - 1) // 2, 0], [0, 0, size // 2, 0])
     return x / op.power(op.reshape(op.nn.avg_pool2d(padded, (size, 1)), shape) * alpha + bias, beta)
-
-
-@converts("Celu")
-def _celu(node: Node) -> relax.Expr:
-    x = node.tensor(0)
-    alpha, zero, one = (const(value, dtype_of(x)) for value in (node.attribute("alpha"), 0, 1))
-    return op.maximum(x, zero) + op.minimum(alpha * (op.exp(x / alpha) - one), zero)
-
-
-@converts("Swish")
-def _swish(node: Node) -> relax.Expr:
-    x, alpha = node.tensor(0), node.attribute("alpha")
-    return op.nn.silu(x) if alpha == 1 else x * op.sigmoid(x * const(alpha, dtype_of(x)))

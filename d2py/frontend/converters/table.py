@@ -30,6 +30,17 @@ FOLDED = set(
     """.split()
 )
 
+# Imported as the simpler operators by which ONNX's specification defines them.
+EXPANDED = {
+    "Attention",
+    "Celu",
+    "CenterCropPad",
+    "LpNormalization",
+    "MeanVarianceNormalization",
+    "RotaryEmbedding",
+    "Swish",
+}
+
 # Here ONNX's shape inference rounds differently from the runtimes, so it cannot check the result.
 OWN_SHAPE = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}
 
