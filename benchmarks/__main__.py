@@ -5,6 +5,8 @@ import set_env
 import argparse
 import datetime
 import os
+import platform
+import re
 import shutil
 import sys
 from importlib import metadata
@@ -12,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
+from tvm.target.codegen import llvm_get_system_cpu
 
-from benchmarks import peers
+from benchmarks import page, peers
 from benchmarks.prepare import CACHE
 from benchmarks.race import PHOTO_ENGINES, TENSOR_ENGINES, engines_for, race
-from benchmarks.report import RESULTS, Report, result_rows
-from benchmarks.worker import Process, cpu_name
+from benchmarks.report import RESULTS, Report, result_file, result_rows
 from benchmarks.workloads import SUITES, OnnxFile, Workload
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -48,9 +50,7 @@ def main(arguments: list[str] | None = None) -> int:
     if options.fresh:
         shutil.rmtree(CACHE, ignore_errors=True)
 
-    with Process() as process:
-        setting = {"cpu": process.call(cpu_name), **_setting(options)}
-    report, failed = Report(suite, setting, []), False
+    report, failed = Report(suite, _setting(options), []), False
     print(f"{report.setting['cpu']}, {CORES} usable cores" + ", AVX2 only" * options.avx2)
     for work in works or SUITES[suite]:
         engines = [engine for engine in engines_for(work) if engine.name in names]
@@ -72,9 +72,11 @@ def main(arguments: list[str] | None = None) -> int:
                     failed |= result.ours
     print("\n" + _table([item.row() for item in report.comparisons()]))
 
-    folder = RESULTS if options.record and not failed else set_env.SCRATCH
-    path = folder / f"speed-{suite}{'-avx2' * options.avx2}.json"
+    record = options.record and not failed
+    path = result_file(RESULTS if record else set_env.SCRATCH, suite, options.avx2)
     report.save(path)
+    if record:
+        page.write(RESULTS)
     print(f"\nSaved to {path}")
     return int(failed)
 
@@ -122,15 +124,19 @@ def _engine_names(options: argparse.Namespace, suite: str) -> list[str]:
         left_out.append("onnxruntime")  # it has no switch for the instruction set
     if suite == "others" and not options.engines:
         left_out.append("tvm-stock")  # which would take minutes to come last
-    with Process() as process:
-        if options.avx2 or not process.call(peers.openvino_has_bf16):
-            left_out.append("bf16")
+    if options.avx2 or not peers.openvino_has_bf16():
+        left_out.append("bf16")
     wanted = [name for name in ENGINES if any(part in name for part in options.engines or [""])]
     return [name for name in wanted if not any(part in name for part in left_out)]
 
 
 def _setting(options: argparse.Namespace) -> dict[str, Any]:
+    brand = platform.processor()
+    if sys.platform == "linux":
+        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        brand = names[0] if names else platform.machine()
     return {
+        "cpu": f"{brand} ({llvm_get_system_cpu()})",
         "cores": CORES,
         "avx2": options.avx2,
         "rounds": options.rounds,

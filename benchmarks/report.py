@@ -157,6 +157,11 @@ def _yolo_goals(race: Sequence[Result]) -> Iterator[Comparison]:
             yield Comparison(f"yolo11n, {what}", ours.threads, *figures, theirs / mine, 1.0)
 
 
+def result_file(folder: Path, suite: str, avx2: bool) -> Path:
+    """Where a suite's results are kept."""
+    return folder / f"speed-{suite}{'-avx2' * avx2}.json"
+
+
 def result_rows(race: Sequence[Result]) -> list[Row]:
     """The results of one race as the lines of a table."""
     return [

@@ -91,14 +91,6 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
 
 
-def cpu_name() -> str:
-    """The CPU's brand, and LLVM's name for its design."""
-    from tvm.target.codegen import llvm_get_system_cpu
-    from ultralytics.utils.torch_utils import get_cpu_info
-
-    return f"{get_cpu_info()} ({llvm_get_system_cpu()})"
-
-
 def open_pytorch(path: Path, threads: int, *inputs: np.ndarray) -> Call:
     """Frozen TorchScript with channels last."""
     import torch

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -72,6 +73,8 @@ def _from_image(image: Image.Image) -> np.ndarray:
 def _from_array(array: np.ndarray) -> np.ndarray:
     check_pixels(array)
     pixels = np.atleast_3d(array)
+    if pixels.shape[2] == 3 and pixels.strides[2] < 0:  # NumPy would be ten times slower
+        return cv2.cvtColor(pixels[..., ::-1], cv2.COLOR_BGR2RGB)
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
 
 

@@ -68,6 +68,12 @@ def test_what_is_no_photo(photo):
         read_photo(photo)
 
 
+def test_arrays():
+    np.testing.assert_array_equal(read_photo(RGB[..., ::-1]), np.flip(RGB, 2))
+    np.testing.assert_array_equal(read_photo(np.dstack([RGB, GREY])), RGB)
+    np.testing.assert_array_equal(read_photo(GREY), np.dstack([GREY] * 3))
+
+
 def test_folder_with_other_files(tmp_path):
     (tmp_path / "album.jpg").mkdir()
     for name in ["notes.txt", "._b.JPG", "Thumbs.db"]:
