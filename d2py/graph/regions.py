@@ -1,6 +1,7 @@
 """Regions: the functions that `main` calls once a module has been partitioned."""
 
 from collections.abc import Callable
+from difflib import get_close_matches
 
 import tvm
 from tvm import relax
@@ -15,6 +16,7 @@ Partitioner = Callable[[tvm.IRModule], tvm.IRModule]
 # A pattern table holds Python functions, which an IRModule cannot, so `main` holds only its key.
 PARTITIONED_BY = "d2py.partitioned_by"
 PARTITIONERS: dict[str, Partitioner] = {}
+STAYED = "d2py.stayed"  # the module's record of why each other operator was not offloaded
 
 
 def regions(mod: tvm.IRModule) -> dict[str, relax.Function]:
@@ -23,15 +25,18 @@ def regions(mod: tvm.IRModule) -> dict[str, relax.Function]:
     return {name: f for name, f in named if isinstance(f, relax.Function) and name != "main"}
 
 
-def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
+def inline_regions(mod: tvm.IRModule, compiler: str | None = None) -> tvm.IRModule:
     """`mod` with each call of a Relax function replaced by that function's lines.
 
-    This undoes `partition` and TVM's own pattern passes. A module without such functions is
-    returned as it is. Taught in :doc:`/doc/graph/partition`.
+    This undoes `partition` and TVM's own pattern passes, for one `compiler` or for all. A module
+    without such functions is returned as it is. Taught in :doc:`/doc/graph/partition`.
     """
-    if not (names := regions(mod)):
+    main = mod["main"]
+    chosen = {n: f for n, f in regions(mod).items() if compiler in (None, f.attrs.get("Codegen"))}
+    if not chosen and "Codegen" not in main.attrs:  # a region may itself have been made `main`
         return mod
-    functions = {mod.get_global_var(name): func for name, func in names.items()}
+    functions = {mod.get_global_var(name): func for name, func in chosen.items()}
+    functions |= {var: value for var, value in bindings(main) if isinstance(value, relax.Function)}
 
     def inline(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
         if (func := functions.get(call.op)) is None:
@@ -52,10 +57,23 @@ def inline_regions(mod: tvm.IRModule) -> tvm.IRModule:
     with Rewriter(mod).function() as rewriter:
         rewriter.copy(inline)
     result = rewriter.mod
-    for name in regions(result):
+    for name in regions(result).keys() & chosen:
         del result[name]
-    result["main"] = result["main"].without_attr(PARTITIONED_BY)
+    result["main"] = result["main"].without_attr("Codegen").with_attr("global_symbol", "main")
+    if compiler is None:
+        result["main"] = result["main"].without_attr(PARTITIONED_BY)
+        result = result.without_attr(STAYED)
     return result
+
+
+def region(mod: tvm.IRModule, name: str) -> tvm.IRModule:
+    """One function of a partitioned module as a module of its own, ready for `d2py.build`."""
+    known = regions(mod)
+    if name not in known:
+        nearest = get_close_matches(str(name), known, cutoff=0)
+        raise InputError(f"The module has no region {name!r}. The nearest names are {nearest}.")
+    kernels = {var: f for var, f in mod.functions.items() if not isinstance(f, relax.Function)}
+    return inline_regions(tvm.IRModule({**kernels, "main": known[name]}))
 
 
 def partition_like(mod: tvm.IRModule, original: tvm.IRModule) -> tvm.IRModule:

@@ -1,0 +1,68 @@
+"""IRModule to an ONNX file, by way of PyTorch's exporter."""
+
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxslim
+import torch
+import tvm
+
+from d2py.export.operators import OPERATORS
+from d2py.export.pytorch import trace
+from d2py.export.quantized import linear_node
+from d2py.graph.ir import dtype_of, shape_of
+from d2py.graph.names import input_names, output_names
+from d2py.utils.file import atomic_write
+
+OPSET = 17  # has LayerNormalization, and is old enough for most tool chains
+
+
+def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
+    """Writes `mod` as an ONNX file, with its own input and output names.
+
+    A quantized module is written in QDQ form: 8-bit weights, and QuantizeLinear and
+    DequantizeLinear nodes around float operators. Taught in :doc:`/doc/graph/export`.
+    """
+    network = trace(mod, OPERATORS | {"quantize": linear_node, "dequantize": linear_node})
+    inputs = {f"input{index}": param for index, param in enumerate(mod["main"].params)}
+    examples = tuple(
+        torch.zeros(shape_of(param), dtype=getattr(torch, dtype_of(param)))
+        for param in inputs.values()
+    )
+    file: Any = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # of its age, and of sizes that it holds fixed
+        # The tracing exporter is much quicker than the newer one, and shapes are static here.
+        torch.onnx.export(
+            network, examples, file, input_names=list(inputs), opset_version=OPSET, dynamo=False
+        )
+    model = onnxslim.slim(onnx.load_from_string(file.getvalue()))
+    # The exporter drops an input that nothing reads.
+    del model.graph.input[:]
+    for name, example in zip(inputs, examples, strict=True):
+        dtype = onnx.helper.np_dtype_to_tensor_dtype(example.numpy().dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, example.shape))
+    _name_ends(model.graph, [*input_names(mod), *output_names(mod)])
+    onnx.checker.check_model(model, full_check=True)
+    with atomic_write(path) as draft:
+        draft.write_bytes(model.SerializeToString())
+    return Path(path)
+
+
+def _name_ends(graph: onnx.GraphProto, names: list[str]) -> None:
+    """Names the inputs and outputs. PyTorch would refuse some names, such as "0"."""
+    new: dict[str, str] = {}
+    copies = []
+    for end, name in zip([*graph.input, *graph.output], names, strict=True):
+        if new.setdefault(end.name, name) != name:  # one tensor is two ends
+            copies.append(onnx.helper.make_node("Identity", [new[end.name]], [name]))
+        end.name = name
+    new = {name: f"{name}/inner" for name in names} | new
+    for tensor in (*graph.initializer, *graph.value_info):
+        tensor.name = new.get(tensor.name, tensor.name)
+    for node in graph.node:
+        node.input[:] = [new.get(name, name) for name in node.input]
+        node.output[:] = [new.get(name, name) for name in node.output]
+    graph.node.extend(copies)

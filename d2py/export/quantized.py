@@ -1,0 +1,89 @@
+"""The two ways to write `quantize` and `dequantize`: simulated for PyTorch, real for ONNX."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tvm import relax
+
+from d2py.export.tracer import Tracer
+from d2py.graph.ir import array_of, dtype_of, is_constant, op_name
+
+
+def _grid(op: Tracer, call: relax.Call) -> tuple[np.ndarray, np.ndarray, int]:
+    """The scale and zero point, both scalars or both vectors, and the axis of the vectors."""
+    op.require(all(map(is_constant, call.args[1:])), "with a scale or zero point that is computed")
+    scale, zero = np.broadcast_arrays(*(array_of(arg).squeeze() for arg in call.args[1:]))
+    return scale.astype("float32"), zero.astype("int32"), call.attrs.axis % max(call.ty.ndim, 1)
+
+
+def _along(op: Tracer, values: np.ndarray, axis: int, role: str) -> Any:
+    if values.ndim == 0:
+        return values.item()
+    return op.member(values.reshape(-1, *[1] * (len(op.shape) - 1 - axis)), role)
+
+
+def _snap(op: Tracer, x: Any, call: relax.Call, dtype: str) -> Any:
+    """`x` on the grid of `call`. Its gradient passes straight through the rounding."""
+    scale, zero, axis = _grid(op, call)
+    limits = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    if scale.ndim == 0:
+        return torch.fake_quantize_per_tensor_affine(x, scale.item(), zero.item(), *limits)
+    vectors: Any = op.member(scale, "scale"), op.member(zero, "zero_point")
+    return torch.fake_quantize_per_channel_affine(x, vectors[0], vectors[1], axis, *limits)
+
+
+def fake_quantize(op: Tracer) -> Any:
+    """The integers themselves. They are dead code unless something but `dequantize` reads them."""
+    scale, zero, axis = _grid(op, op.call)
+    steps = op.value(op.call.args[0]) / _along(op, scale, axis, "scale")
+    limits = torch.iinfo(op.dtype)
+    integers = steps.round() + _along(op, zero, axis, "zero_point")
+    return integers.clamp(limits.min, limits.max).to(op.dtype)
+
+
+def fake_dequantize(op: Tracer) -> Any:
+    """Stays in float from the tensor that was quantized, so that gradients get through."""
+    scale, zero, axis = _grid(op, op.call)
+    data = op.call.args[0]
+    source, dtype = op.flow.value(data), dtype_of(data)
+    if is_constant(data):
+        along = (-1, *[1] * (len(op.shape) - 1 - axis)) if scale.ndim else ()
+        real = (array_of(data) - zero.reshape(along)).astype("float32") * scale.reshape(along)
+        weight = op.member(real, "weight", trained=True)
+        return weight if dtype == "int32" else _snap(op, weight, op.call, dtype)
+    if op_name(source) == "quantize":
+        own_scale, own_zero, own_axis = _grid(op, source)
+        if np.all(own_zero == zero) and (own_axis == axis or not (scale.ndim and own_scale.ndim)):
+            snapped = _snap(op, op.value(source.args[0]), source, dtype)
+            # Equalization reads the integers back with another scale than it wrote them with.
+            ratio, axis = np.asarray(scale / own_scale), axis if scale.ndim else own_axis
+            return snapped if np.all(ratio == 1) else snapped * _along(op, ratio, axis, "rescale")
+    centred = op.value(data).float() - _along(op, zero, axis, "zero_point")
+    return centred * _along(op, scale, axis, "scale")
+
+
+class _Node(torch.autograd.Function):
+    """Makes PyTorch's exporter write one ONNX node. Only its result's shape and type are real."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, scale: Any, zero: Any, kind: str, axis: int) -> Any:
+        return torch.zeros_like(x, dtype=zero.dtype if kind == "QuantizeLinear" else scale.dtype)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, scale: Any, zero: Any, kind: str, axis: int) -> Any:
+        return graph.op(kind, x, scale, zero, axis_i=axis)
+
+
+def onnx_node(*arguments: Any) -> torch.Tensor:
+    """`_Node` as a plain function, which fx can put in a graph."""
+    return _Node.apply(*arguments)
+
+
+def linear_node(op: Tracer) -> Any:
+    """ONNX's QuantizeLinear or DequantizeLinear."""
+    scale, zero, axis = _grid(op, op.call)
+    data, kind = op.call.args[0], f"{op_name(op.call).capitalize()}Linear"
+    zero = zero.astype(dtype_of(op.call if kind == "QuantizeLinear" else data))
+    tensors = op.value(data), op.member(scale, "scale"), op.member(zero, "zero_point")
+    return op.create_proxy("call_function", onnx_node, (*tensors, kind, axis), {})

@@ -1,0 +1,59 @@
+"""Writing an exported module out as Python source that needs only PyTorch."""
+
+import re
+import textwrap
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from d2py.errors import InputError
+from d2py.utils.file import atomic_write
+
+TEMPLATE = '''"""`Network()` builds the model, with the weights in the .pt file beside this one."""
+
+from math import inf, nan
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+{members}
+        self.load_state_dict(torch.load(Path(__file__).with_suffix(".pt"), weights_only=True))
+
+{forward}
+'''
+
+
+def save_source(module: fx.GraphModule, path: str | Path) -> Path:
+    """Writes what `to_torch` returned as `name.py`, with its present weights in `name.pt`.
+
+    The pair can be moved anywhere, and imported without TVM. Taught in :doc:`/doc/graph/export`.
+    """
+    if (path := Path(path)).suffix != ".py":
+        raise InputError(f"The source's name must end in .py, and {path} does not.")
+    members = [f"self.{name} = nn.{child!r}" for name, child in module.named_children()]
+    for name, tensor in module.named_parameters(recurse=False):
+        members.append(f"self.{name} = nn.Parameter({_empty(tensor)})")
+    for name, tensor in module.named_buffers(recurse=False):
+        members.append(f'self.register_buffer("{name}", {_empty(tensor)})')
+    # fx frees each variable by hand, and spells functions by their private homes.
+    forward = re.sub(r";  .* = None$", "", module.code.strip(), flags=re.MULTILINE)
+    forward = re.sub(r"torch\.(_C\._nn|nn\.functional)\.", "F.", forward)
+    source = TEMPLATE.format(
+        members=textwrap.indent("\n".join(members), " " * 8),
+        forward=textwrap.indent(forward, " " * 4),
+    )
+    with atomic_write(path) as code, atomic_write(path.with_suffix(".pt")) as weights:
+        code.write_text(source, encoding="utf-8")
+        torch.save(module.state_dict(), weights)
+    return path
+
+
+def _empty(tensor: torch.Tensor) -> str:
+    return f"torch.empty({list(tensor.shape)}, dtype={tensor.dtype})"
