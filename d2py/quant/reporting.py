@@ -1,0 +1,85 @@
+"""The account that a quantized module gives of itself."""
+
+import html
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+
+from d2py.errors import InputError
+
+REPORT = "d2py.quantization"
+
+
+class Layer(NamedTuple):
+    """A convolution or matmul: `snr` is in dB after its activation, and None if not measured."""
+
+    name: str
+    multiply_adds: int
+    snr: float | None
+    why_float: str
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `quantize` did to each layer, and the signal to noise, in dB, at the last ones."""
+
+    layers: list[Layer]
+    output_snr: float | None
+
+    @property
+    def int8_share(self) -> float:
+        """The share of the multiply-adds that run in int8."""
+        int8 = sum(layer.multiply_adds for layer in self.layers if not layer.why_float)
+        return int8 / max(sum(layer.multiply_adds for layer in self.layers), 1)
+
+    def plot(self, axes: Any = None, label: str = "int8 layer") -> Any:
+        """Draws each layer's signal to noise with Matplotlib, and returns the axes."""
+        import matplotlib.pyplot as plt
+
+        if self.output_snr is None:
+            raise InputError("Nothing was measured: that takes calibration data and check=True.")
+        axes = axes or plt.subplots(figsize=(6.4, 3))[1]
+        snr = np.array([layer.snr for layer in self.layers], float).clip(max=60)
+        floats = np.flatnonzero([layer.why_float for layer in self.layers])
+        axes.plot(snr, ".-", label=label)
+        if floats.size:
+            axes.plot(floats, snr[floats], "ko", fillstyle="none", label="left in float")
+        axes.set(xlabel="layer", ylabel="signal to noise (dB), up to 60")
+        axes.legend()
+        return axes
+
+    def __repr__(self) -> str:
+        rows = [("layer", "multiply-adds", "SNR (dB)", "runs in")]
+        for name, work, snr, reason in self.layers:
+            runs_in = f"float: {reason}" if reason else "int8"
+            rows.append((name, f"{work:,}", "" if snr is None else f"{snr:.1f}", runs_in))
+        width = max(len(row[0]) for row in rows)
+        lines = [f"{name:{width}}  {work:>14}  {snr:>8}  {how}" for name, work, snr, how in rows]
+        lines.append(f"{self.int8_share:.1%} of the multiply-adds run in int8.")
+        if self.output_snr is not None:
+            lines.append(f"Signal to noise at the last layers: {self.output_snr:.1f} dB.")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def attach(self, mod: tvm.IRModule) -> tvm.IRModule:
+        """A copy of `mod` that carries this report: as a tensor, which printed IR leaves out."""
+        text = json.dumps([self.layers, self.output_snr]).encode()
+        result = mod.clone()
+        result["main"] = mod["main"].with_attr(
+            REPORT, tvm.runtime.tensor(np.array(list(text), "u1"))
+        )
+        return result
+
+
+def report(mod: tvm.IRModule) -> Report:
+    """The report of a module that `quantize` made. Taught in :doc:`/doc/quantization/mobilenet`."""
+    stored = mod["main"].attrs.get(REPORT)
+    if stored is None:
+        raise InputError("The module has no report: only one that d2py.quantize made has.")
+    layers, output_snr = json.loads(stored.numpy().tobytes())
+    return Report([Layer(*layer) for layer in layers], output_snr)

@@ -1,0 +1,128 @@
+"""Step four: writing the plan into the module, as quantize/dequantize pairs."""
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from d2py.graph.ir import array_of, const, is_constant, op_name
+from d2py.graph.names import layer_names
+from d2py.graph.patterns import bias_after, channel_axis
+from d2py.graph.rewrite import Rewriter
+from d2py.graph.scales import with_operands
+from d2py.quant.calibration import Calibration, as_rows, unnamed
+from d2py.quant.plan import Plan
+from d2py.quant.scales import Grid
+from d2py.quant.weights import Weights
+
+
+def realize(
+    plan: Plan,
+    grids: dict[relax.Var, Grid],
+    calibration: Calibration | None = None,
+    expose: list[relax.Var] | None = None,
+) -> tvm.IRModule:
+    """The quantized module. `calibration` serves to correct the biases.
+
+    With `expose`, the module returns those tensors as they are stored, as positions x channels.
+    Taught in :doc:`/doc/quantization/writing-the-pass`.
+    """
+    with Rewriter(plan.mod).function() as graph:
+        writer = _Writer(graph, plan, grids, calibration)
+        for var in plan.order:
+            writer.write(var)
+        if expose is None:
+            graph.returns([writer.exact.get(output, output) for output in plan.flow.outputs])
+        else:
+            stored = writer.exact | writer.integers
+            graph.returns([as_rows(graph, stored[var], plan.axis(var)) for var in expose])
+    return graph.mod if expose is None else unnamed(graph.mod)
+
+
+class _Writer:
+    """Writes each line in float and, as planned, in 8 bits too. Unread lines get dropped."""
+
+    def __init__(
+        self,
+        graph: Rewriter,
+        plan: Plan,
+        grids: dict[relax.Var, Grid],
+        calibration: Calibration | None,
+    ) -> None:
+        self.graph, self.plan, self.grids = graph, plan, grids
+        corrects = calibration and plan.options.correct_bias and plan.options.calibrated
+        self.statistics = calibration.statistics if calibration and corrects else {}
+        self.exact: dict[relax.Var, relax.Expr] = {}  # before its own rounding
+        self.integers: dict[relax.Var, relax.Expr] = {}
+        self.restored: dict[relax.Var, relax.Expr] = {}  # dequantized
+        self.biases: dict[relax.Var, np.ndarray] = {}
+
+    def write(self, var: relax.Var) -> None:
+        plan, value = self.plan, self.plan.flow.value(var)
+        if plan.layers.get(var) == "" and is_constant(value.args[1]):
+            self.exact[var] = self.layer(var, value)
+        elif var in self.biases:
+            biased = with_operands(value, self.exact[value.args[0]], const(self.biases[var]))
+            self.exact[var] = self.graph.emit(biased)
+        else:
+            # A float layer is spared its input's rounding, also through a concat or a split.
+            splits = op_name(value) == "split" and any(
+                u in plan.moved for u in plan.flow.users[var]
+            )
+            spared = plan.layers.get(var) or var in plan.moved or splits
+            self.exact[var] = self.line(var, rounded=not spared)
+            if splits:
+                self.restored[var] = self.line(var, rounded=True)
+        if var in self.grids:
+            self.store(var, self.line(var, rounded=True) if var in plan.moved else self.exact[var])
+
+    def line(self, var: relax.Var, rounded: bool) -> relax.Expr:
+        """A copy of a line, which reads its operands either after or before their rounding."""
+        for x in self.plan.data(var):
+            self.graph.replace(x, self.restored.get(x, self.exact[x]) if rounded else self.exact[x])
+        value = self.plan.flow.value(var)
+        return self.graph.emit(self.graph.new(value), *layer_names(value))
+
+    def store(self, var: relax.Var, x: relax.Expr) -> None:
+        """Quantizes a tensor, and dequantizes it for the readers that are no int8 layers."""
+        grid, axis = self.grids[var], self.plan.axis(var)
+        scale, shares = grid.scale, None
+        if np.ptp(scale) and (self.plan.options.accelerator or axis != 1):
+            # Where a tensor may have only one scale, a multiplication equalizes its channels.
+            scale = scale.max(keepdims=True)
+            shares = (grid.scale / scale).reshape(
+                [-1 if a == axis else 1 for a in range(x.ty.ndim)]
+            )
+            x = x * const(1 / shares)
+        pair = _compact(scale), _compact(grid.zero_point), axis
+        self.integers[var] = self.graph.emit(
+            relax.op.quantize(x, *pair, grid.zero_point.dtype.name)
+        )
+        restored = relax.op.dequantize(self.integers[var], *pair)
+        self.restored[var] = self.graph.emit(
+            restored if shares is None else restored * const(shares)
+        )
+
+    def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
+        data, op = call.args[0], relax.op
+        grid = self.grids[data]
+        weights = Weights(call, grid, self.plan.options)
+        scale, zero = const(grid.scale.max()), _compact(grid.zero_point)
+        x = op.dequantize(self.integers[data], scale, zero, self.plan.axis(data))
+        scales = weights.scale.ravel() if self.plan.options.per_channel else weights.scale.item()
+        pair = const(scales, "float32"), const(0, "int8"), weights.axis
+        w = op.dequantize(const(weights.integers), *pair)
+        result = self.graph.emit(with_operands(call, self.graph.emit(x), self.graph.emit(w)))
+        if data not in self.statistics or self.plan.axis(data) != channel_axis(call):
+            return result
+        correction = weights.bias_correction(self.statistics[data]).astype("float32")
+        correction = correction if weights.axis else correction.reshape(1, -1, 1, 1)
+        biased, bias = bias_after(self.plan.flow, var)
+        if bias is None:
+            return self.graph.emit(result + const(correction), *layer_names(call))
+        self.biases[biased] = array_of(self.plan.flow.value(biased).args[1]) + correction
+        return result
+
+
+def _compact(values: np.ndarray) -> relax.Expr:
+    """A constant vector, or a scalar if its values are all the same."""
+    return const(values if np.ptp(values) else values[0])

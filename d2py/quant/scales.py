@@ -1,0 +1,156 @@
+"""Step three: a scale and a zero point for each 8-bit tensor."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from d2py.errors import InputError
+from d2py.graph.ir import op_name, shape_of
+from d2py.graph.sampling import slices, split_sizes
+from d2py.quant.calibration import Calibration, Statistics
+from d2py.quant.options import Options
+from d2py.quant.plan import Plan
+
+NARROWEST = 1 / 256  # a channel's range, against the widest: a dead channel needs some range too
+# An unseen sample may overshoot its range by this factor, in this share of the channels.
+OVERSHOOT, OVERSHOOTING = 1.5, 0.01
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The 256 values that a tensor can take: `(integer - zero_point) * scale`.
+
+    `scale` and `zero_point` hold one number for each channel, or one for all.
+    """
+
+    scale: np.ndarray
+    zero_point: np.ndarray
+
+    def snap(self, rows: np.ndarray) -> np.ndarray:
+        """The nearest value on the grid, for an array of positions x channels."""
+        limits, zero = np.iinfo(self.zero_point.dtype), self.zero_point.astype("float32")
+        return np.rint(rows / self.scale).clip(limits.min - zero, limits.max - zero) * self.scale
+
+
+def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[relax.Var, Grid]:
+    """A grid for each tensor that `plan` stores in 8 bits.
+
+    Taught in :doc:`/doc/quantization/calibration`.
+    """
+    options, grids = plan.options, {}
+    for var in plan.rounded:
+        if not options.calibrated:
+            grids[var] = _symmetric(np.array([options.global_scale / 128]), options)
+        elif calibration is None:
+            raise InputError(
+                "Quantizing needs calibration data: 8 bits must be spread over the range that each "
+                "tensor takes, and only real inputs show that range. Pass some, such as "
+                "InputSpec(...).batches(folder, count=100). If accuracy does not matter, "
+                'calibrate_mode="global_scale" guesses the ranges.'
+            )
+        else:
+            grids[var] = _calibrated(plan, var, calibration.statistics[var])
+    for var, sources in plan.moved.items():
+        grids[var] = _moved(plan, var, [grids[source] for source in sources])
+    return grids
+
+
+def threshold(values: np.ndarray, method: str, percentile: float = 99.99) -> float:
+    """The magnitude at which "min_max", "percentile" or "kl_divergence" clips these values.
+
+    Taught in :doc:`/doc/quantization/calibration`.
+    """
+    Options(calibrate_mode=method, percentile=percentile)
+    magnitudes = np.abs(values[values != 0])  # zero is exact on any grid
+    if method == "min_max" or not magnitudes.size:
+        return float(magnitudes.max(initial=0))
+    if method == "percentile":
+        return float(np.percentile(magnitudes, percentile))
+    counts, edges = np.histogram(magnitudes, 2048, (0, magnitudes.max()))
+    return float(edges[min(range(2048, 127, -16), key=lambda end: _divergence(counts, end))])
+
+
+def _divergence(counts: np.ndarray, end: int, levels: int = 128) -> float:
+    """What a histogram loses when it is clipped at bin `end` and merged into `levels` bins."""
+    clipped = counts[:end].astype("float64")
+    clipped[-1] += counts[end:].sum()
+    level, used = np.arange(end) * levels // end, clipped > 0
+    merged = np.bincount(level, counts[:end]) / np.bincount(level, used).clip(1)
+    p, q = clipped[used], merged[level][used].clip(1e-3)
+    return float(p @ np.log(p / q) / p.sum())
+
+
+def _calibrated(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
+    options = plan.options
+    low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
+    if seen.samples == 1:
+        low[1], high[1] = low[0] / 2, high[0] / 2
+    equalizes = plan.equalizes(var)
+    # Only axis 1 can have a zero point for each channel.
+    symmetric = options.accelerator or (equalizes and plan.axis(var) != 1)
+    if symmetric:
+        high = np.maximum(high, -low)
+        low = -high
+    if not (high - low).any():
+        return _symmetric(np.array([1e-10]), options)
+    low, high = _equalized(low, high, seen.samples) if equalizes else (low.min(), high.max())
+    if options.calibrate_mode != "min_max":
+        reach = np.maximum(high, -low)
+        reach = reach * (
+            threshold(seen.rows / reach, options.calibrate_mode, options.percentile) or 1
+        )
+        low, high = np.maximum(low, -reach), np.minimum(high, reach)
+    low, high = np.atleast_1d(low, high)
+    if symmetric:
+        return _symmetric(high / 127, options)
+    # Rounding up keeps a short negative side, as SiLU's and HardSwish's are, from being clipped.
+    exact = 255 * low / (low - high)
+    zero = np.where(exact < 32, np.ceil(exact - 1e-3), np.rint(exact))
+    scale = np.where(exact < 32, high / (255 - zero).clip(1), (high - low) / 255)
+    return Grid(scale.astype("float32"), zero.astype("uint8"))
+
+
+def _equalized(low: np.ndarray, high: np.ndarray, samples: int) -> tuple[np.ndarray, np.ndarray]:
+    """A range for each channel, between its own (the finest) and the tensor's (the safest).
+
+    The range is `widest * (own / widest) ** strength`. Leaving out each channel's most extreme
+    sample shows the greatest strength at which that sample would still have fitted.
+    """
+    widest = (high - low).max()
+    own, without = np.maximum((high - low) / widest, NARROWEST)
+    strengths = np.linspace(0, 1, 21)
+    missed = (own > OVERSHOOT * without ** strengths[:, None]).mean(axis=1)
+    strength = strengths[missed <= OVERSHOOTING].max()
+    extra = widest * own**strength - (high[0] - low[0])
+    above, below = high.max() - high[0], low[0] - low.min()
+    upward = above / np.maximum(above + below, 1e-30)
+    # Few samples understate the extremes, unless two agree on one, as they do for pixels or ReLU6.
+    margin = min(1 + 4 / samples, 2)
+    return (
+        (low[0] - extra * (1 - upward)) * np.where(low[0] == low[1], 1, margin),
+        (high[0] + extra * upward) * np.where(high[0] == high[1], 1, margin),
+    )
+
+
+def _symmetric(scale: np.ndarray, options: Options) -> Grid:
+    zero = np.zeros(1, "int8") if options.accelerator else np.full(1, 128, "uint8")
+    return Grid(scale.astype("float32"), zero)
+
+
+def _moved(plan: Plan, var: relax.Var, grids: list[Grid]) -> Grid:
+    """The grid under which each channel of a copy keeps the meaning that it had in its source."""
+    if len(grids) == 1 and grids[0].scale.size == 1:
+        return grids[0]
+    value, channels = plan.flow.value(var), slice(None)
+    if op_name(value) == "strided_slice":
+        channels = slices(value)[1]
+    elif isinstance(value, relax.TupleGetItem):
+        split = plan.flow.value(value.tuple_value)
+        if split.attrs.axis % var.ty.ndim == 1:
+            start = sum(split_sizes(split)[: value.index])
+            channels = slice(start, start + shape_of(var)[1])
+    sizes = [shape_of(source)[1] for source in plan.moved[var]]
+    scale = np.concatenate([np.resize(g.scale, size) for g, size in zip(grids, sizes)])
+    zero = np.concatenate([np.resize(g.zero_point, size) for g, size in zip(grids, sizes)])
+    return Grid(scale[channels], zero[channels])

@@ -1,0 +1,115 @@
+"""Finding the few tensors and layers that 8 bits would ruin."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import relax
+
+from d2py.graph.ir import is_constant, multiply_adds
+from d2py.quant.calibration import Calibration
+from d2py.quant.plan import Plan
+from d2py.quant.scales import Grid, choose_scales
+from d2py.quant.weights import Weights
+
+Trial = Callable[[list[relax.Var]], float]
+
+# Noise is measured against the signal's variance, and at the last layers unless it says otherwise.
+GOOD_ENOUGH = 10**-2.4  # 24 dB
+SUSPECT = 0.05  # of all the noise, from one tensor alone
+LEAST_GAIN, GAIN_FOR_ALL = 1.0, 100.0  # dB that float must win: at all, and for all multiply-adds
+WEIGHT_NOISE = 1e-2  # 20 dB, at the layer's own output
+MOST_IN_FLOAT = 0.15  # of the multiply-adds
+
+
+class Noise:
+    """Sums up, sample by sample, how far a tensor lies from its float reference."""
+
+    def __init__(self) -> None:
+        self.count, self.total, self.squares, self.error = 0, 0.0, 0.0, 0.0
+
+    def add(self, reference: np.ndarray, actual: np.ndarray) -> None:
+        self.count += reference.size
+        self.total += float(reference.sum(dtype="float64"))
+        self.squares += float(np.square(reference).sum(dtype="float64"))
+        self.error += float(np.square(actual - reference).sum(dtype="float64"))
+
+    @property
+    def ratio(self) -> float:
+        """The error's power against the reference's variance, or its power if it is constant."""
+        variance = self.squares - self.total**2 / self.count
+        signal = variance if variance > 1e-6 * self.squares else self.squares
+        return self.error / signal if signal else 0.0
+
+
+def decibels(noise: float) -> float:
+    """A noise ratio as signal to noise. Each 6 dB are worth one bit."""
+    return -10 * math.log10(max(noise, 1e-15))
+
+
+def protect(plan: Plan, calibration: Calibration) -> Plan:
+    """`plan`, with what is most sensitive to rounding left in float.
+
+    Taught in :doc:`/doc/quantization/mobilenet`.
+    """
+    grids = choose_scales(plan, calibration)
+    work = {layer: multiply_adds(plan.flow.value(layer)) for layer in plan.int8_layers}
+
+    def without(var: relax.Var, reason: str) -> Plan:
+        return Plan(plan.mod, plan.options, {**plan.keep, var: reason})
+
+    def in_float(other: Plan) -> float:
+        return sum(work[v] for v in work if other.layers[v]) / max(sum(work.values()), 1)
+
+    for layer in work:
+        call = plan.flow.value(layer)
+        if is_constant(call.args[1]) and plan.equalizes(data := call.args[0]):
+            noise = Weights(call, grids[data], plan.options).noise(calibration.statistics[data])
+            if noise > WEIGHT_NOISE:
+                tried = without(layer, f"its int8 weights give only {decibels(noise):.0f} dB")
+                plan = tried if in_float(tried) <= MOST_IN_FLOAT else plan
+
+    noise_of = _trial(plan, grids, calibration)
+    noise = noise_of(plan.rounded)
+    if noise <= GOOD_ENOUGH:
+        return plan
+    for alone, var in sorted(_search(plan.rounded, noise_of, SUSPECT * noise), key=lambda s: -s[0]):
+        tried = without(var, f"rounding {plan.name(var)} alone gives {decibels(alone):.0f} dB")
+        if noise > GOOD_ENOUGH and in_float(tried) <= MOST_IN_FLOAT:
+            less = noise_of(tried.rounded)
+            price = max(LEAST_GAIN, GAIN_FOR_ALL * (in_float(tried) - in_float(plan)))
+            if decibels(less) - decibels(noise) >= price:
+                plan, noise = tried, less
+    return plan
+
+
+def _trial(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration) -> Trial:
+    """A function that measures the noise at the last layers with only some tensors rounded."""
+    probe, roundings = calibration.probe, {}
+    for var in plan.rounded:
+        rows, users = calibration.statistics[var].rows, plan.flow.users[var]
+        corrected = plan.options.correct_bias and "mean" not in map(plan.op, users)
+        roundings[var] = grids[var].scale, (rows - grids[var].snap(rows)).mean(0) * corrected
+    references = [
+        [found[h].copy() for h in plan.heads] for found in map(probe, calibration.samples)
+    ]
+
+    def noise_of(group: list[relax.Var]) -> float:
+        noises = [Noise() for _ in plan.heads]
+        for sample, expected in zip(calibration.samples, references):
+            found = probe(sample, {var: roundings[var] for var in group if var in roundings})
+            for noise, head, reference in zip(noises, plan.heads, expected):
+                noise.add(reference, found[head])
+        return sum(noise.ratio for noise in noises) / max(len(noises), 1)
+
+    return noise_of
+
+
+def _search(group: list[relax.Var], noise_of: Trial, limit: float) -> list[tuple[float, relax.Var]]:
+    """Each tensor whose noise is over `limit`. Noise adds up, so a quiet group holds none."""
+    if not group or (noise := noise_of(group)) <= limit:
+        return []
+    if len(group) == 1:
+        return [(noise, group[0])]
+    middle = len(group) // 2
+    return _search(group[:middle], noise_of, limit) + _search(group[middle:], noise_of, limit)

@@ -1,0 +1,70 @@
+"""Rounding a layer's weights, and working out the error that this leaves."""
+
+import numpy as np
+from tvm import relax
+
+from d2py.graph.ir import array_of, ints, op_name, shape_of
+from d2py.graph.scales import scaled_weights
+from d2py.quant.calibration import Statistics
+from d2py.quant.options import Options
+from d2py.quant.scales import Grid
+
+
+class Weights:
+    """The int8 weights of a convolution or dense layer whose input lies on `grid`.
+
+    An integer dot product needs one scale for all of its input channels. So the layer reads its
+    input with the largest, and each channel's share of that is folded into the weights.
+    """
+
+    def __init__(self, layer: relax.Call, grid: Grid, options: Options) -> None:
+        self.layer, self.grid = layer, grid
+        dense = op_name(layer) == "matmul"
+        self.axis = int(dense)  # of the output channels
+        self.groups = 1 if dense else int(layer.attrs.groups)
+        channels = shape_of(layer.args[0])[-1 if dense else 1]
+        self.shares = np.resize(grid.scale / grid.scale.max(), channels)
+        self.folded = array_of(scaled_weights(layer, self.shares, "input"))
+        others = tuple(a for a in range(self.folded.ndim) if a != self.axis)
+        peak = np.abs(self.folded).max(others if options.per_channel else None, keepdims=True)
+        self.scale = np.where(peak > 1e-20, peak, peak.max() + 1e-20) / 127
+        if options.weight_scale == "power2":
+            self.scale = np.exp2(np.ceil(np.log2(self.scale)))
+        self.integers = np.rint(self.folded / self.scale).astype("int8")
+
+    def bias_correction(self, seen: Statistics) -> np.ndarray:
+        """What each output loses on average to the rounding of the weights and of the input.
+
+        It is 0 where that cannot be told from the noise of the samples: it would not help there.
+        """
+        coverage = self._coverage()
+        exact = self._apply(self.folded * coverage, seen.rows)
+        lost = exact - self._apply(self.integers * self.scale * coverage, self.grid.snap(seen.rows))
+        mean = lost.mean(0)
+        return np.where(mean**2 * min(seen.positions, len(lost)) > lost.var(0), mean, 0)
+
+    def noise(self, seen: Statistics) -> float:
+        """The variance that rounding the weights adds to the output, against the output's own."""
+        variance = seen.rows.var(0, keepdims=True) / self.shares
+        signal = self._apply(self.folded**2, variance).sum()
+        error = self._apply((self.integers * self.scale - self.folded) ** 2, variance).sum()
+        return float(error / signal) if signal else 0.0
+
+    def _apply(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The layer's outputs, were each row of `rows` the input at every tap."""
+        matrix = weights.T if self.axis else weights.sum((2, 3))
+        matrix = matrix.reshape(self.groups, -1, matrix.shape[1]).transpose(0, 2, 1)
+        inputs = (rows / self.shares).reshape(len(rows), self.groups, -1).transpose(1, 0, 2)
+        return (inputs @ matrix).transpose(1, 0, 2).reshape(len(rows), -1)
+
+    def _coverage(self) -> np.ndarray:
+        """For each tap of the kernel, how often it falls on the input and not on the padding."""
+        if self.axis:
+            return np.ones(1, "float32")
+        attrs, shares = self.layer.attrs, []
+        for axis in (0, 1):
+            outputs = np.arange(shape_of(self.layer)[2 + axis]) * ints(attrs.strides)[axis]
+            taps = np.arange(self.folded.shape[2 + axis]) * ints(attrs.dilation)[axis]
+            read = np.add.outer(taps, outputs) - ints(attrs.padding)[axis]
+            shares.append(((read >= 0) & (read < shape_of(self.layer.args[0])[2 + axis])).mean(1))
+        return np.outer(*shares).astype("float32")
