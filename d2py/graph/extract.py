@@ -7,6 +7,7 @@ from tvm import relax
 
 from d2py.errors import InputError
 from d2py.graph.names import input_names, layers, with_names
+from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import Rewriter
 
 
@@ -16,6 +17,7 @@ def extract(mod: tvm.IRModule, layer: str, *more: str) -> tvm.IRModule:
     Layers go by their names in the source model. One that has several results, as a split does,
     gives several outputs.
     """
+    mod = inline_regions(mod)
     known = layers(mod)
     outputs: list[tuple[str, relax.Expr]] = []
     with Rewriter(mod).function() as rewriter:

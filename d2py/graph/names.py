@@ -61,5 +61,7 @@ def output_names(mod: tvm.IRModule) -> list[str]:
 def with_names(mod: tvm.IRModule, inputs: Sequence[str], outputs: Sequence[str]) -> tvm.IRModule:
     """A copy of `mod` that records these names for its inputs and outputs."""
     result = mod.clone()
-    result["main"] = mod["main"].with_attrs({INPUT_NAMES: list(inputs), OUTPUT_NAMES: list(outputs)})
+    result["main"] = mod["main"].with_attrs(
+        {INPUT_NAMES: list(inputs), OUTPUT_NAMES: list(outputs)}
+    )
     return result

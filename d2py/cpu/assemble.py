@@ -1,0 +1,62 @@
+"""From a schedule to an IRModule: the kernels, and a `main` that allocates and calls them."""
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from d2py.cpu.arena import plan_arena
+from d2py.cpu.schedule import Schedule
+from d2py.cpu.views import Storage
+from d2py.graph.ir import const, operands
+from d2py.graph.rewrite import Rewriter
+
+
+def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[tuple[str, str]]]:
+    """The module, and the layer and the kernel's name for each call of a generated kernel."""
+    builder, params = relax.BlockBuilder(mod), list(mod["main"].params)
+    renaming = Rewriter(mod)  # of the variables that generic steps read
+    offsets, arena_bytes = plan_arena([step.storages for step in schedule.steps])
+    tensors = {schedule.tensors[param]: param for param in params}
+    kernels: dict[tvm_ffi.StructuralKey, relax.GlobalVar] = {}
+    calls = []
+
+    def allocate(storage: Storage, name: str) -> relax.Var:
+        shape = relax.ShapeExpr(storage.shape)
+        return builder.emit(relax.op.builtin.alloc_tensor(shape, storage.dtype, 0), name)
+
+    def tensor(storage: Storage) -> relax.Expr:
+        if storage.data is not None:
+            return const(storage.data)
+        if storage.in_arena:
+            return relax.prim_value(offsets[storage])
+        if storage not in tensors:
+            tensors[storage] = allocate(storage, "tensor")
+        return tensors[storage]
+
+    builder.begin_scope(params)
+    builder._begin_binding_block()
+    # Each call takes its own arena from TVM's pool, so callers in different threads never meet.
+    arena = allocate(Storage((arena_bytes,), "uint8"), "arena")
+    for step in schedule.steps:
+        if isinstance(step.code, relax.Var):
+            line = schedule.flow.value(step.code)
+            for var in operands(line):
+                if var in schedule.tensors:
+                    renaming.replace(var, tensor(schedule.tensors[var]))
+            result = builder.emit(renaming.new(line))
+            renaming.replace(step.code, result)
+            if step.code in schedule.tensors:
+                tensors[schedule.tensors[step.code]] = result
+            continue
+        key = tvm_ffi.StructuralKey(step.code)  # layers that differ only in weights share code
+        if key not in kernels:
+            name = f"{step.kernel}_{len(kernels)}"
+            kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
+        builder.emit(relax.Call(kernels[key], [arena, *map(tensor, step.storages)]), "_")
+        calls.append((step.layer, kernels[key].name_hint))
+    outputs = builder.emit(relax.Tuple([tensor(storage) for storage in schedule.outputs]))
+    body = builder.normalize(relax.SeqExpr([builder._end_block()], outputs))
+    builder.end_scope()
+    main = relax.Function(params, body, is_pure=False, attrs=mod["main"].attrs)
+    builder.update_func(mod.get_global_var("main"), main.with_attr("global_symbol", "main"))
+    return builder.get(), calls

@@ -1,0 +1,70 @@
+"""From the module of kernels to machine code, on all cores."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import tvm
+from tvm import relax, s_tir, tirx
+from tvm.tirx import compilation_pipeline
+
+from d2py.cpu.isa import InstructionSet
+from d2py.cpu.kernels.builder import SCHEDULED
+from d2py.runtime.host import host_cpu
+from d2py.runtime.threads import usable_cores
+
+KERNELS_A_LIBRARY = 8
+
+
+def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
+    """Our kernels are flat and vectorized already, so nearly all of TVM's TIR passes can go.
+    So can their checks of each argument: `main` checks the inputs, and allocates the rest."""
+    transform = tirx.transform
+    passes = [transform.UnrollLoop(), transform.MakePackedAPI(), transform.SkipAssert()]
+    finishing = (
+        compilation_pipeline.finalize_host_passes,
+        compilation_pipeline.finalize_device_passes,
+    )
+    return tvm.transform.Sequential(passes), *finishing
+
+
+tirx.register_tir_pipeline("d2py", _kernel_pipeline)
+
+
+def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """The generic schedule: threads share the leading loops of each stage that has no sum there."""
+    if not isinstance(func.body, s_tir.SBlockRealize) or func.attrs.get("tirx.is_scheduled"):
+        return func
+    schedule = s_tir.Schedule(func)
+    for block in schedule.get_child_blocks(schedule.get_sblock("root")):
+        loops, axes = schedule.get_loops(block), schedule.get(block).iter_vars
+        spatial = [axis.iter_type == tirx.IterVar.DataPar for axis in axes] + [False]
+        count = min(spatial.index(False), len(loops) - 1, 3)
+        if count > 0 and all(schedule.get(loop).kind == tirx.ForKind.SERIAL for loop in loops):
+            with suppress(s_tir.ScheduleError):  # TVM checks that it is safe; if not, one thread
+                schedule.parallel(schedule.fuse(*loops[:count]))
+    return schedule.mod["main"]
+
+
+def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:
+    """Compiles the kernels in batches, side by side, and links them to the rest of the module."""
+    target, runs_here = isa.target, not host_cpu().lacks(isa.cpu)
+
+    def compile_kernels(names: list[str]) -> tvm.runtime.Module:
+        library = tirx.build(tvm.IRModule({name: mod[name] for name in names}), target, "d2py")
+        if runs_here:
+            library.get_function(names[0])  # LLVM would wait for the first call to emit the code
+        return library
+
+    names = [gv.name_hint for gv, func in mod.functions_items() if SCHEDULED in func.attrs]
+    batches = [names[i : i + KERNELS_A_LIBRARY] for i in range(0, len(names), KERNELS_A_LIBRARY)]
+    with ThreadPoolExecutor(len(usable_cores())) as pool:
+        libraries = list(pool.map(compile_kernels, batches))
+    with target:
+        rest = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
+    for gv, func in rest.functions_items():
+        if gv.name_hint in names:
+            rest[gv] = relax.ExternFunc(gv.name_hint)
+        elif isinstance(func, tirx.PrimFunc):
+            rest[gv] = _threaded(func)
+    rest = rest.with_attr("external_mods", [*(mod.attrs.get("external_mods") or []), *libraries])
+    return tvm.compile(rest, target)

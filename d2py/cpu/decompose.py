@@ -1,0 +1,175 @@
+"""Rewrites that leave the back end few operators: each is told in terms of others that it has."""
+
+import math
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from d2py.cpu.views import along
+from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, shape_of
+from d2py.graph.rewrite import Rewriter, Rule
+
+
+def slice_of(x: relax.Expr, axis: int, start: int, size: int) -> relax.Expr:
+    return op.strided_slice(x, [axis], [start], [start + size])
+
+
+def window_padding(call: relax.Call) -> tuple[int, ...]:
+    """A pooling's padding at the top, left, bottom and right, with what `ceil_mode` adds."""
+    attrs = call.attrs
+    before = ints(attrs.padding)[:2]
+    geometry = zip(
+        shape_of(call.args[0])[2:],
+        shape_of(call)[2:],
+        *(ints(values) for values in (attrs.pool_size, attrs.strides, attrs.dilation)),
+        before,
+        strict=True,
+    )
+    after = [(out - 1) * s + (k - 1) * d + 1 - size - p for size, out, k, s, d, p in geometry]
+    return (*before, *np.maximum(after, ints(attrs.padding)[2:]).tolist())
+
+
+def _split(call: relax.Call, _: Rewriter) -> relax.Expr:
+    """Each part is a slice."""
+    axis = call.attrs.axis % len(shape_of(call.args[0]))
+    sizes = [int(part.shape.values[axis]) for part in call.ty.fields]
+    parts = [slice_of(call.args[0], axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
+    return relax.Tuple(parts)
+
+
+def _pad(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """A constant border is a concat with constants, and any other takes positions again."""
+    x, shape, mode = call.args[0], list(shape_of(call.args[0])), str(call.attrs.pad_mode)
+    widths = np.reshape(ints(call.attrs.pad_width), (-1, 2)).tolist()
+    if np.min(widths) < 0:
+        return None
+    for axis in reversed([axis for axis, pair in enumerate(widths) if any(pair)]):
+        if mode == "constant":
+            fill = const(call.attrs.pad_value, dtype_of(call))
+            before, after = (
+                [op.broadcast_to(fill, [*shape[:axis], n, *shape[axis + 1 :]])] if n else []
+                for n in widths[axis]
+            )
+            x = op.concat([*before, x, *after], axis)
+        else:
+            style = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+            x = op.take(x, const(np.pad(np.arange(shape[axis]), widths[axis], style)), axis)
+        shape[axis] += sum(widths[axis])
+    return x
+
+
+def _resize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """Along each axis in turn, takes the nearest position or blends the two around it."""
+    x, attrs, nearest = call.args[0], call.attrs, call.attrs.method == "nearest_neighbor"
+    mode, rounding = str(attrs.coordinate_transformation_mode), str(attrs.rounding_method)
+    blends = attrs.method == "linear" and dtype_of(x) == "float32"
+    if attrs.layout != "NCHW" or dtype_of(call) != dtype_of(x) or not (nearest or blends):
+        return None
+    for axis in (3, 2):
+        old, new = shape_of(call.args[0])[axis], shape_of(call)[axis]
+        i = np.arange(new)
+        centres = ((2 * i + 1) * old - new) / (2 * new)
+        exact = {
+            "half_pixel": centres,
+            "pytorch_half_pixel": centres * (new > 1),
+            "asymmetric": i * old / new,
+            "align_corners": i * (old - 1) / max(new - 1, 1),
+        }.get(mode)
+        if exact is None:
+            return None
+        if nearest:
+            positions = {
+                "round": np.rint(exact),
+                "round_prefer_floor": np.ceil(exact - 0.5),
+                "round_prefer_ceil": np.floor(exact + 0.5),
+                "floor": np.floor(exact),
+                "ceil": np.ceil(exact),
+            }[rounding or ("round" if mode == "align_corners" else "floor")]
+            x = op.take(x, const(positions.clip(0, old - 1), "int64"), axis)
+        else:
+            x = rewriter.emit(x)
+            low, high = (
+                op.take(x, const((np.floor(exact) + side).clip(0, old - 1), "int64"), axis)
+                for side in (0, 1)
+            )
+            weight = (exact % 1).astype("float32").reshape(along(axis, 4))
+            x = op.add(op.multiply(low, const(1 - weight)), op.multiply(high, const(weight)))
+    return x
+
+
+def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """A depthwise convolution with ones, divided by how many pixels each window counts."""
+    x, attrs = call.args[0], call.attrs
+    if attrs.layout != "NCHW" or dtype_of(x) != "float32":
+        return None
+    size, strides, dilation = ints(attrs.pool_size), ints(attrs.strides), ints(attrs.dilation)
+    padding, (_, channels, *extent) = ints(attrs.padding), shape_of(x)
+    counts = []
+    for i, outputs in enumerate(shape_of(call)[2:]):
+        taps = np.arange(outputs)[:, None] * strides[i] + np.arange(size[i]) * dilation[i]
+        low, high = padding[i], padding[i] + extent[i]
+        low, high = (0, high + padding[i + 2]) if attrs.count_include_pad else (low, high)
+        counts.append(((taps >= low) & (taps < high)).sum(1).clip(1))
+    ones = const(np.ones((channels, 1, *size), "int8"))
+    if op_name(rewriter.value(x)) == "dequantize":  # these ones keep the sum in integers
+        weights = op.dequantize(ones, const(1, "float32"), const(0, "int8"), 0)
+    else:
+        weights = const(array_of(ones), "float32")
+    sums = op.nn.conv2d(x, weights, strides, window_padding(call), dilation, channels)
+    shares = 1 / np.outer(*counts)
+    return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
+
+
+def _transposed_convolution(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """With stride s, the outputs fall into s x s interleaved grids, each a plain convolution."""
+    x, attrs = call.args[0], call.attrs
+    is_plain = (attrs.data_layout, attrs.kernel_layout) == ("NCHW", "IOHW")
+    if not (is_plain and is_constant(call.args[1]) and ints(attrs.dilation) == (1, 1)):
+        return None
+    w, groups, (sy, sx) = array_of(call.args[1]), attrs.groups, ints(attrs.strides)
+    (n, channels, *extent), size, crop = shape_of(call), shape_of(x)[2:], ints(attrs.padding)[:2]
+    w = np.pad(w, [(0, 0), (0, 0), (0, -w.shape[2] % sy), (0, -w.shape[3] % sx)])
+    taps = w.shape[2] // sy, w.shape[3] // sx
+    w = w.reshape(groups, -1, channels // groups, taps[0], sy, taps[1], sx)[:, :, :, ::-1, :, ::-1]
+    w = w.transpose(0, 4, 6, 2, 1, 3, 5).reshape(channels * sy * sx, -1, *taps)
+    grid = [max(math.ceil((crop[i] + extent[i]) / s), size[i]) for i, s in enumerate((sy, sx))]
+    padding = [taps[0] - 1, taps[1] - 1, grid[0] - size[0], grid[1] - size[1]]
+    y = op.nn.conv2d(x, const(w), padding=padding, groups=groups)
+    y = op.permute_dims(op.reshape(y, [n, groups, sy, sx, -1, *grid]), [0, 5, 2, 6, 3, 1, 4])
+    y = op.permute_dims(op.reshape(y, [n, grid[0] * sy, grid[1] * sx, channels]), [0, 3, 1, 2])
+    return op.strided_slice(y, [2, 3], crop, [crop[0] + extent[0], crop[1] + extent[1]])
+
+
+def _layer_norm(call: relax.Call, _: Rewriter) -> relax.Expr:
+    """The kernel only standardizes. Gain and shift follow it, and fuse like any other operator."""
+    x, gain, shift = call.args
+    axes = [axis % len(shape_of(x)) for axis in ints(call.attrs.axes)]
+    shape = [size if axis in axes else 1 for axis, size in enumerate(shape_of(x))]
+    ones, zeros = (const(np.full(shape_of(gain), value), dtype_of(gain)) for value in (1, 0))
+    y = op.nn.layer_norm(x, ones, zeros, axes, call.attrs.epsilon)
+    y = op.multiply(y, op.reshape(gain, shape)) if call.attrs.scale else y
+    return op.add(y, op.reshape(shift, shape)) if call.attrs.center else y
+
+
+def _prelu(call: relax.Call, _: Rewriter) -> relax.Expr:
+    x, slopes = call.args
+    slopes = op.reshape(slopes, along(call.attrs.axis, len(shape_of(x))))
+    return op.where(op.less(x, const(0, dtype_of(x))), op.multiply(x, slopes), x)
+
+
+RULES: dict[str, Rule] = {
+    "split": _split,
+    "nn.pad": _pad,
+    "image.resize2d": _resize,
+    "nn.avg_pool2d": _average_pool,
+    "nn.conv2d_transpose": _transposed_convolution,
+    "nn.layer_norm": _layer_norm,
+    "nn.prelu": _prelu,
+}
+
+
+def decompose(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """A rule for `rewrite`."""
+    rule = RULES.get(op_name(call))
+    return rule(call, rewriter) if rule else None

@@ -1,0 +1,103 @@
+"""The one table of instruction sets. No kernel knows more of a CPU than its row here."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+from tvm.target.codegen import llvm_cpu_has_features, llvm_get_system_triple
+
+from d2py.cpu.dot import Dot, instruction, neon_pairs, plain_pairs, widening, x86_pairs
+from d2py.errors import InputError
+from d2py.runtime.host import CPU, host_cpu
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """What the kernel generators may assume."""
+
+    name: str
+    architecture: str  # empty for any
+    features: tuple[str, ...]  # as LLVM spells them
+    lanes: int  # 32-bit values in a vector register
+    registers: int
+    dot: Dot
+    dot_registers: int = 1  # how many registers each operand of `dot` fills
+    dot_pixels: str = "uint8"  # its weights are always int8
+    triple: str = ""
+
+    @property
+    def target(self) -> tvm.target.Target:
+        """A target with these features and no others, so that `cpu` is all that its code needs."""
+        attributes = [f"+{feature}" for feature in self.features]
+        model = "x86-64" if self.architecture == "x86_64" else "generic"
+        return tvm.target.Target(
+            {"kind": "llvm", "mtriple": self.triple, "mcpu": model, "mattr": attributes}
+        )
+
+    @property
+    def cpu(self) -> CPU:
+        """The least CPU that runs this instruction set."""
+        spelling = {"fma": "fma3", "neon": "asimd", "dotprod": "asimddp"}
+        return CPU(self.architecture, frozenset(spelling.get(f, f) for f in self.features))
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_VNNI512 = instruction("llvm.x86.avx512.vpdpbusd.512")
+_VNNI256 = instruction("llvm.x86.avx512.vpdpbusd.256")
+_MADD512 = widening(x86_pairs("llvm.x86.avx512.pmaddw.d.512"))
+_MADD256 = widening(x86_pairs("llvm.x86.avx2.pmadd.wd"))
+_SDOT = instruction("llvm.aarch64.neon.sdot")
+
+#: Best first.
+INSTRUCTION_SETS = {
+    row.name: row
+    for row in (
+        InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 32, _MADD512, dot_registers=2),
+        InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 16, _MADD256, dot_registers=2),
+        InstructionSet("neon-dot", "aarch64", ("neon", "dotprod"), 4, 32, _SDOT, dot_pixels="int8"),
+        InstructionSet("neon", "aarch64", ("neon",), 4, 32, widening(neon_pairs), dot_registers=2),
+        InstructionSet("generic", "", (), 4, 16, widening(plain_pairs), dot_registers=2),
+    )
+}
+Target = str | dict[str, Any] | tvm.target.Target | None
+
+
+def instruction_set(target: Target = None) -> InstructionSet:
+    """The row for a name from the table, the best row for an LLVM target, or for this CPU."""
+    host = host_cpu()
+    triple = str(llvm_get_system_triple())
+    if isinstance(target, str) and target in INSTRUCTION_SETS:
+        rows = [INSTRUCTION_SETS[target]]
+        if rows[0].architecture not in ("", host.architecture):
+            triple = f"{rows[0].architecture}-linux-gnu"
+    elif target is None:
+        rows = [row for row in INSTRUCTION_SETS.values() if not host.lacks(row.cpu)]
+    else:
+        llvm = _llvm_target(target)
+        triple = str(llvm.attrs.get("mtriple", triple))
+        rows = [
+            row
+            for row in INSTRUCTION_SETS.values()
+            if row.architecture == _architecture(triple)
+            and llvm_cpu_has_features(list(row.features), llvm)
+        ]
+    row = rows[0] if rows else INSTRUCTION_SETS["generic"]
+    return replace(row, architecture=_architecture(triple), triple=triple)
+
+
+def _architecture(triple: str) -> str:
+    return triple.split("-")[0].replace("arm64", "aarch64")
+
+
+def _llvm_target(target: Target) -> tvm.target.Target:
+    advice = f"Pass one of {list(INSTRUCTION_SETS)}, or an LLVM target such as {{'kind': 'llvm'}}."
+    try:
+        llvm = tvm.target.Target(target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"The target {target!r} is unknown. {advice}") from error
+    if llvm.kind.name != "llvm":
+        raise InputError(f"The target {target!r} is not a CPU. {advice}")
+    return llvm

@@ -1,0 +1,1 @@
+"""One generator for each family of operators. Taught in :doc:`/doc/kernels/network`."""

@@ -1,0 +1,188 @@
+"""Writing a TIR function from Python: loops, vectors, and loads and stores through views."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+from tvm.tirx import Expr
+
+from d2py.cpu.isa import InstructionSet
+from d2py.cpu.views import Storage, View
+
+Index = Any  # a Python int or a TIR expression
+SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
+# Waking the other threads takes about a microsecond, so shorter kernels run on one.
+MIN_PARALLEL_CYCLES = 6000
+
+
+def lanes_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def element_of(value: Expr) -> str:
+    return str(value.ty.dtype).split("x")[0]
+
+
+def vector_type(element: str, lanes: int) -> str:
+    return element if lanes == 1 else f"{element}x{lanes}"
+
+
+def splat(value: Expr, lanes: int) -> Expr:
+    """A scalar in every lane."""
+    return value if lanes == 1 else tirx.Broadcast(value, lanes)
+
+
+def like(vector: Expr, number: float) -> Expr:
+    """A constant of `vector`'s type."""
+    return splat(tirx.const(number, element_of(vector)), lanes_of(vector))
+
+
+def cast(value: Expr, element: str) -> Expr:
+    if element == element_of(value):
+        return value
+    return tirx.Cast(vector_type(element, lanes_of(value)), value)
+
+
+def bits_as(value: Expr, element: str) -> Expr:
+    return tirx.reinterpret(vector_type(element, lanes_of(value)), value)
+
+
+def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
+    """The given lanes of the vectors laid end to end."""
+    if len(vectors) == 1 and list(lanes) == list(range(lanes_of(vectors[0]))):
+        return vectors[0]
+    return tirx.Shuffle(list(vectors), list(lanes))
+
+
+def tile_start(tile: Index, size: int, extent: int) -> Index:
+    """Where a tile begins. The last one steps back to fit and computes some results twice, which
+    is harmless, and saves a second copy of the kernel for the remainder."""
+    return tile * size if extent % size == 0 else tirx.min(tile * size, extent - size)
+
+
+def tiles(extent: int, size: int) -> int:
+    return -(-extent // size)
+
+
+class Kernel:
+    """A TIR function being written. It takes the arena, and then each storage that it touches:
+    as an offset into the arena, or as a tensor."""
+
+    def __init__(self, isa: InstructionSet, threads: int) -> None:
+        self.isa, self.threads = isa, threads
+        self.params: dict[Storage, tirx.Var] = {}
+        self._arena = tirx.decl_buffer((tirx.Var("size", "int64"),), "uint8", "arena", layout=None)
+        self._flat: dict[Storage, tirx.Buffer] = {}
+        self._declarations: list[tirx.Stmt] = []
+        self._blocks: list[list[tirx.Stmt]] = [[]]
+
+    def finish(self) -> tirx.PrimFunc:
+        body = tirx.stmt_seq(*self._declarations, *self._blocks[0])
+        return tirx.PrimFunc([self._arena, *self.params.values()], body).with_attr(SCHEDULED, True)
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._blocks[-1].append(statement)
+
+    def let(self, value: Index, name: str = "t") -> Index:
+        """Names a value, so that it is computed once."""
+        if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return value
+        variable = tirx.Var(name, value.ty)
+        self.emit(tirx.Bind(variable, value))
+        return variable
+
+    def registers(self, count: int, element: str, lanes: int, name: str) -> tirx.Buffer:
+        """Mutable vectors. LLVM keeps them in registers as long as constants index them."""
+        dtype = vector_type(element, lanes)
+        buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def set(self, registers: tirx.Buffer, slot: Index, value: Expr) -> None:
+        self.emit(tirx.BufferStore(registers, value, [slot]))
+
+    @contextmanager
+    def loop(self, extent: Index, name: str, kind: int = tirx.ForKind.SERIAL) -> Iterator[Index]:
+        if isinstance(extent, int) and extent == 1:
+            yield 0
+            return
+        variable = tirx.Var(name, "int32")
+        self._blocks.append([])
+        yield variable
+        body = tirx.stmt_seq(*self._blocks.pop())
+        self.emit(tirx.For(variable, 0, extent, kind, body))
+
+    @contextmanager
+    def loops(self, extents: Sequence[int], name: str) -> Iterator[list[Index]]:
+        with ExitStack() as nest:
+            yield [nest.enter_context(self.loop(extent, name)) for extent in extents]
+
+    @contextmanager
+    def tasks(self, extents: Sequence[int], cycles: float) -> Iterator[list[Index]]:
+        """A loop nest whose iterations are shared among the threads, each taking one stretch."""
+        kind = tirx.ForKind.PARALLEL if cycles > MIN_PARALLEL_CYCLES else tirx.ForKind.SERIAL
+        with self.loop(math.prod(extents), "task", kind) as task:
+            index = []
+            for axis, extent in enumerate(extents):
+                position = tirx.truncdiv(task, math.prod(extents[axis + 1 :]))
+                index.append(0 if extent == 1 else self.let(tirx.truncmod(position, extent), "i"))
+            yield index
+
+    @contextmanager
+    def stretch(self, chunk: Index, size: int, extent: int, name: str) -> Iterator[Index]:
+        """A loop over the `chunk`th run of `size` out of `extent` iterations."""
+        count = size if extent % size == 0 else tirx.min(size, extent - chunk * size)
+        with self.loop(count, name) as step:
+            yield chunk * size + step
+
+    @contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = tirx.stmt_seq(*self._blocks.pop())
+        self.emit(tirx.IfThenElse(condition, body, None))
+
+    def address(self, view: View, index: Sequence[Index]) -> Index:
+        steps = zip(index, view.strides, strict=True)
+        return sum((at * stride for at, stride in steps if stride), view.offset)
+
+    def read(self, view: View, address: Index, lanes: int = 1, stride: int = 1) -> Expr:
+        """A vector of `lanes` elements, `stride` apart. A vector of addresses gathers."""
+        if lanes > 1 and stride:
+            address = tirx.Ramp(address, stride, lanes)
+        value = cast(tirx.BufferLoad(self._buffer(view.storage), [address]), view.dtype)
+        return value if stride else splat(value, lanes)
+
+    def write(self, view: View, address: Index, value: Expr, stride: int = 1) -> None:
+        buffer, lanes = self._buffer(view.storage), lanes_of(value)
+        address = address if lanes == 1 else tirx.Ramp(address, stride, lanes)
+        self.emit(tirx.BufferStore(buffer, cast(value, str(buffer.dtype)), [address]))
+
+    def load(self, view: View, index: Sequence[Index], lanes: int = 1) -> Expr:
+        """The vector that starts at `index` and runs along the last axis."""
+        return self.read(view, self.address(view, index), lanes, view.strides[-1])
+
+    def store(self, view: View, index: Sequence[Index], value: Expr) -> None:
+        self.write(view, self.address(view, index), value, view.strides[-1])
+
+    def _buffer(self, storage: Storage) -> tirx.Buffer:
+        if storage not in self._flat:
+            name = f"{'x' if storage.data is None else 'w'}{len(self.params)}"
+            element = storage.dtype.replace("bool", "uint8")
+            # A caller's array is aligned to its elements and no further.
+            common = {"data_alignment": storage.itemsize, "layout": None}
+            if storage.in_arena:
+                param = tirx.Var(f"{name}_offset", "int64")
+                start = tirx.handle_add_byte_offset(self._arena.data, param)
+                data = tirx.reinterpret(PointerType(PrimType(element), "global"), start)
+            else:
+                shape = [tirx.IntImm("int64", size) for size in storage.shape]
+                param = tirx.decl_buffer(shape, storage.dtype, f"{name}_tensor", **common)
+                data = param.data
+            flat = tirx.decl_buffer((math.prod(storage.shape),), element, name, **common)
+            self.params[storage], self._flat[storage] = param, flat
+            self._declarations.append(tirx.DeclBuffer(flat, data=data))
+        return self._flat[storage]

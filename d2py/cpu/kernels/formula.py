@@ -1,0 +1,190 @@
+"""A run of elementwise operators as one expression, that a kernel evaluates on its registers."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import relax, tirx
+from tvm.tirx import Expr
+
+from d2py.cpu.kernels.builder import Index, Kernel, cast, lanes_of, splat
+from d2py.cpu.kernels.elementwise import OPERATORS, Site, is_lookup, is_selection
+from d2py.cpu.kernels.vector_math import clamp
+from d2py.cpu.views import View, along
+from d2py.graph.ir import array_of, dtype_of, is_constant, op_name, operands, shape_of
+
+
+@dataclass(frozen=True)
+class Load:
+    """Reads `inputs[view]`, further on by what each of `inputs[offsets]` holds."""
+
+    view: int
+    offsets: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Applies a Relax operator to earlier terms. A `take` looks its operand up in `table`."""
+
+    call: relax.Call
+    terms: tuple[int, ...]
+    table: View | None = None
+
+
+@dataclass(frozen=True)
+class Computed:
+    """Stands for what the kernel itself computes: a convolution's sum, for one."""
+
+    dtype: str
+
+
+Term = Load | Apply | Computed | np.generic
+
+
+@dataclass(frozen=True)
+class Formula:
+    """Terms, each made of earlier ones, of which the last is the result.
+
+    All its views have its shape, so a kernel can reorder or join axes for all of them at once.
+    """
+
+    shape: tuple[int, ...]
+    terms: Sequence[Term]
+    inputs: Sequence[View]
+    outputs: Sequence[View] = ()  # where the result goes, unless a kernel consumes it
+    rough: bool = False
+
+    @staticmethod
+    def copy(source: View, destination: View) -> "Formula":
+        return Formula(source.shape, [Load(0)], [source], [destination])
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.outputs, *self.inputs]
+
+    @property
+    def main_input(self) -> View:
+        """The input whose layout matters most: the largest that is computed at run time."""
+        return max(self.inputs or self.outputs, key=lambda v: (not v.is_constant, v.size))
+
+    @property
+    def widest(self) -> int:
+        """The bytes of the largest element that it computes with."""
+        dtypes = [dtype_of(term.call) for term in self.terms if isinstance(term, Apply)]
+        return max(np.dtype(dtype).itemsize for dtype in (*dtypes, *(v.dtype for v in self.views)))
+
+    def with_views(self, shape: Sequence[int], change: Callable[[View], View]) -> "Formula":
+        inputs, outputs = ([change(view) for view in of] for of in (self.inputs, self.outputs))
+        return replace(self, shape=tuple(shape), inputs=inputs, outputs=outputs)
+
+    def permute(self, axes: Sequence[int]) -> "Formula":
+        """Reorders the axes, and lays the constants out anew in that order."""
+
+        def permute(view: View) -> View:
+            view = view.permute(axes)
+            return View.of(view.array()).broadcast(view.shape) if view.is_constant else view
+
+        return self.with_views([self.shape[axis] for axis in axes], permute)
+
+    def reshape(self, shape: Sequence[int]) -> "Formula":
+        return self.with_views(shape, lambda view: view.reshape(shape))
+
+    def at(
+        self, k: Kernel, index: Sequence[Index], lanes: int, computed: Expr | None = None
+    ) -> Expr:
+        """The results from `index` on, along the last axis."""
+        reads = Counter(i for term in self.terms if isinstance(term, Apply) for i in term.terms)
+        values: list[Expr] = []
+        for position, term in enumerate(self.terms):
+            if isinstance(term, Load):
+                value = self._load(k, term, index, lanes)
+            elif isinstance(term, Apply):
+                value = self._apply(k, term, [values[i] for i in term.terms])
+            elif isinstance(term, Computed):
+                value = cast(computed, term.dtype)
+            else:
+                value = splat(tirx.const(term.item(), str(term.dtype)), lanes)
+            values.append(k.let(value) if reads[position] > 1 else value)
+        return values[-1]
+
+    def store(self, k: Kernel, index: Sequence[Index], computed: Expr) -> None:
+        """Finishes a vector that a kernel has `computed`, and writes it out."""
+        k.store(self.outputs[0], index, self.at(k, index, lanes_of(computed), computed))
+
+    def _load(self, k: Kernel, term: Load, index: Sequence[Index], lanes: int) -> Expr:
+        view = self.inputs[term.view]
+        address, offsets = k.address(view, index), [self.inputs[i] for i in term.offsets]
+        if lanes == 1 or not any(offset.strides[-1] for offset in offsets):
+            address += sum(k.load(offset, index) for offset in offsets)
+            return k.read(view, address, lanes, view.strides[-1])
+        addresses = tirx.Ramp(address, view.strides[-1], lanes)
+        return k.read(view, sum((k.load(offset, index, lanes) for offset in offsets), addresses))
+
+    def _apply(self, k: Kernel, term: Apply, values: list[Expr]) -> Expr:
+        if term.table is not None:
+            return k.read(term.table, clamp(cast(values[0], "int32"), 0, term.table.size - 1))
+        op = op_name(term.call)
+        if op not in ("add", "subtract"):  # TVM makes one instruction of a * b + c if it sees both
+            values = [k.let(value) for value in values]
+        return OPERATORS[op](Site(k, term.call, self.rough), *values)
+
+
+def formula(
+    result: relax.Expr,
+    calls: Mapping[relax.Var, relax.Call],
+    view_of: Callable[[relax.Expr], View],
+    computed: relax.Var | None = None,
+) -> Formula:
+    """The formula for `result` in terms of `calls`. The variable `computed` is the kernel's own
+    value, and any other operand is read from memory."""
+    shape = shape_of(result)
+    terms: list[Term] = []
+    inputs: list[View] = []
+    known: dict[relax.Expr, int] = {}
+
+    def add(term: Term) -> int:
+        terms.append(term)
+        return len(terms) - 1
+
+    def place(view: View) -> int:
+        inputs.append(view.broadcast(shape))
+        return len(inputs) - 1
+
+    def selected(var: relax.Expr) -> tuple[View, list[np.ndarray]]:
+        """A `take` of fixed positions is its operand's view, plus a table of offsets."""
+        if var not in calls or not is_selection(calls[var]):
+            return view_of(var), []
+        call = calls[var]
+        view, offsets = selected(call.args[0])
+        axis, positions = call.attrs.axis % len(view.shape), array_of(call.args[1])
+        if view.is_constant:
+            return View.of(np.broadcast_to(view.array(), view.shape).take(positions, axis)), []
+        offsets = [o.take(positions, axis) if o.shape[axis] > 1 else o for o in offsets]
+        steps = (positions * view.strides[axis]).astype("int32")
+        return view.slice(axis, 0, 1), [*offsets, steps.reshape(along(axis, len(view.shape)))]
+
+    def new_term(var: relax.Expr) -> Term:
+        call = calls.get(var)
+        if var.same_as(computed) or (op_name(call) == "astype" and call.args[0].same_as(computed)):
+            return Computed(dtype_of(var))
+        if is_constant(var) and array_of(var).size == 1 and np.isfinite(array_of(var)).all():
+            return array_of(var).flat[0]
+        if call is None or is_selection(call):
+            view, offsets = selected(var)
+            return Load(place(view), tuple(place(View.of(offset)) for offset in offsets))
+        if is_lookup(call):
+            return Apply(call, (term(call.args[1]),), view_of(call.args[0]))
+        if op_name(call) in ("quantize", "dequantize"):
+            per_axis = along(call.attrs.axis, len(shape_of(var)))
+            vectors = [place(view_of(vector).reshape(per_axis)) for vector in call.args[1:]]
+            return Apply(call, (term(call.args[0]), *(add(Load(v)) for v in vectors)))
+        return Apply(call, tuple(term(operand) for operand in operands(call)))
+
+    def term(var: relax.Expr) -> int:
+        if var not in known:
+            known[var] = add(new_term(var))
+        return known[var]
+
+    term(result)
+    return Formula(shape, terms, inputs)

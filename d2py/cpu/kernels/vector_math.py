@@ -1,0 +1,84 @@
+"""Transcendental functions on whole vectors. TVM's own call the C library once for each lane."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr
+
+from d2py.cpu.kernels.builder import Kernel, bits_as, like
+
+# A float32 this large has no fraction bits: adding it rounds, and leaves an integer in the low bits.
+ROUNDER = 1.5 * 2**23
+
+
+def clamp(x: Expr, low: float, high: float) -> Expr:
+    """In this order of operands a NaN stays a NaN."""
+    return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Horner's rule, from the constant term up."""
+    result = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + like(x, coefficient)
+    return result
+
+
+def _exp_series(degree: int, reach: float) -> list[float]:
+    """A polynomial for exp within `reach` of 0, that is exactly 1 at 0."""
+    x = np.cos(np.pi * (np.arange(64) + 0.5) / 64) * reach
+    powers = x[:, None] ** np.arange(1, degree + 1) / np.exp(x)[:, None]
+    return [1.0, *np.linalg.lstsq(powers, 1 - np.exp(-x))[0]]
+
+
+_EXP = _exp_series(5, math.log(2) / 2)  # relative error 1e-7
+_ROUGH_EXP = _exp_series(2, math.log(2) / 2)  # 2e-3
+
+
+def exp(k: Kernel, x: Expr) -> Expr:
+    """exp(x) = 2**n * exp(r), with n whole and r small. Results under 3e-38 become 0."""
+    x = k.let(clamp(x, -87.5, 89))
+    rounded = k.let(x * like(x, 1 / math.log(2)) + like(x, ROUNDER + 126))
+    n = k.let(rounded - like(x, ROUNDER + 126))
+    high = 0.693359375  # ln 2 in two parts, the first so short that its product with n is exact
+    r = k.let(n * like(x, high - math.log(2)) + (n * like(x, -high) + x))
+    exponent = bits_as(rounded, "int32")
+    half_power = bits_as(exponent << like(exponent, 23), "float32")  # 2**128 would not fit
+    return polynomial(r, [2 * c for c in _EXP]) * half_power
+
+
+def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
+    """numerator / (1 + exp(-x)), the heart of sigmoid, SiLU and GELU.
+
+    A `rough` sigmoid is within 5e-4, an eighth of the step of an 8-bit result.
+    """
+    if not rough:
+        return numerator / (exp(k, x * like(x, -1)) + like(x, 1))
+    t = k.let(clamp(x * like(x, -1 / math.log(2)), -100, 100))
+    rounded = k.let(t + like(x, ROUNDER + 127))
+    fraction = k.let(t - (rounded - like(x, ROUNDER + 127)))
+    exponent = bits_as(rounded, "int32")
+    power = bits_as(exponent << like(exponent, 23), "float32")
+    series = [c * math.log(2) ** i for i, c in enumerate(_ROUGH_EXP)]
+    return numerator / (polynomial(fraction, series) * power + like(x, 1))
+
+
+def tanh(k: Kernel, x: Expr) -> Expr:
+    """2 sigmoid(2x) - 1, but Taylor's series near 0, where that difference would cancel."""
+    square = k.let(x * x)
+    near = x * polynomial(square, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    far = over_one_plus_exp(k, like(x, 2), x + x, rough=False) - like(x, 1)
+    return tirx.Select(square < like(x, 0.09), near, far)
+
+
+def erf(k: Kernel, x: Expr) -> Expr:
+    """Abramowitz and Stegun's formula 7.1.26, within 2e-7; Taylor's series near 0."""
+    square = k.let(x * x)
+    t = k.let(like(x, 1) / (tirx.abs(x) * like(x, 0.3275911) + like(x, 1)))
+    series = [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]
+    far = k.let(like(x, 1) - polynomial(t, series) * exp(k, square * like(x, -1)))
+    near = x * polynomial(square, [2 / math.sqrt(math.pi) / n for n in (1, -3, 10, -42)])
+    signed = tirx.Select(x < like(x, 0), far * like(x, -1), far)
+    return tirx.Select(square < like(x, 0.06), near, signed)

@@ -1,0 +1,87 @@
+"""Depthwise convolution and pooling, where each channel slides a window over itself alone."""
+
+import math
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr
+
+from d2py.cpu.kernels.builder import Kernel, cast, like, tile_start, tiles
+from d2py.cpu.kernels.formula import Formula
+from d2py.cpu.views import CHANNELS_LAST, Halo, View
+
+EXACT_TAPS = 2**24 // (255 * 128)  # float32 holds a sum of this many 8-bit products exactly
+
+
+def window(
+    k: Kernel,
+    image: View,
+    weights: View | tuple[int, ...],
+    zero: np.ndarray,
+    padding: Halo,
+    strides: tuple[int, ...],
+    dilation: tuple[int, ...],
+    epilogue: Formula,
+) -> None:
+    """The weighted sum of each window, or its maximum if `weights` is only the window's size.
+
+    There is too little arithmetic here to pay for a padded copy, so the kernel skips the rows that
+    lie outside the image, and masks the columns.
+    """
+    image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
+    (n, rows, columns, channels), (_, height, width, _) = epilogue.shape, image.shape
+    if isinstance(weights, View):
+        size = weights.shape[2:]
+        # Products of bytes are whole numbers in float lanes too, and there they are faster.
+        dtype = "float32" if image.dtype == "float32" or math.prod(size) <= EXACT_TAPS else "int32"
+        taps: View | None = weights.reshape((channels, *size)).permute((1, 2, 0))
+        if weights.is_constant:
+            taps = View.of(np.broadcast_to(taps.array(), taps.shape).astype(dtype))
+        nothing, lanes = 0.0, k.isa.lanes
+    else:
+        size, dtype, taps = weights, image.dtype, None
+        nothing = -math.inf if dtype == "float32" else np.iinfo(dtype).min
+        lanes = k.isa.lanes * 4 // min(epilogue.widest, 4)
+    lanes, zeros = min(lanes, channels), View.of(zero.astype(dtype))
+    most = max(min(k.isa.registers - size[1] - 4, 128 // size[1], 10), 1)
+    tile = tiles(columns, tiles(columns, most))
+    lefts = np.minimum(np.arange(0, columns, tile), columns - tile) * strides[1] - padding[1]
+    cycles = math.prod(epilogue.shape) / lanes * (math.prod(size) + 4)
+
+    with (
+        k.tasks([n, rows], cycles) as (i, row),
+        k.loop(len(lefts), "tile") as step,
+        k.loop(tiles(channels, lanes), "vector") as vector,
+    ):
+        column = k.let(tile_start(step, tile, columns), "column")
+        channel = k.let(tile_start(vector, lanes, channels), "channel")
+        totals = k.registers(tile, dtype, lanes, "totals")
+        blank = like(totals[0], nothing)
+        for slot in range(tile):
+            k.set(totals, slot, blank)
+
+        def pixel(y: Expr, offset: int) -> Expr:
+            x = tirx.const(0) + column * strides[1] - padding[1] + offset
+            may_leave = lefts[0] + offset < 0 or lefts[-1] + offset >= width
+            inside = tirx.min(tirx.max(x, 0), width - 1) if may_leave else x
+            value = cast(k.load(image, [i, y, inside, channel], lanes), dtype)
+            if zero.any():
+                value = value - k.load(zeros, [channel], lanes)
+            return k.let(tirx.Select(tirx.EQ(x, inside), value, blank) if may_leave else value)
+
+        with k.loop(size[0], "r") as r:
+            y = k.let(tirx.const(0) + row * strides[0] - padding[0] + r * dilation[0], "y")
+            with k.when(tirx.all(y >= 0, y < height)):
+                uses = [(slot, c) for slot in range(tile) for c in range(size[1])]
+                row_taps = [
+                    taps and k.let(k.load(taps, [r, c, channel], lanes)) for c in range(size[1])
+                ]
+                pixels: dict[int, Expr] = {}  # neighbouring windows share their loads
+                for slot, c in uses:
+                    offset = slot * strides[1] + c * dilation[1]
+                    if offset not in pixels:
+                        pixels[offset] = pixel(y, offset)
+                    x, total = pixels[offset], totals[slot]
+                    k.set(totals, slot, x * row_taps[c] + total if taps else tirx.Max(total, x))
+        with k.loop(tile, "c", tirx.ForKind.UNROLLED) as c:
+            epilogue.store(k, [i, row, column + c, channel], k.let(totals[c]))

@@ -1,0 +1,73 @@
+"""The operators that only move data, and the views that spare them from moving it."""
+
+from tvm import relax
+
+from d2py.cpu.views import View
+from d2py.graph.ir import ints, op_name, shape_of
+from d2py.graph.rewrite import Rewriter
+
+MOVES = ("reshape", "permute_dims", "strided_slice", "flip", "broadcast_to")
+
+
+def slices(call: relax.Call) -> dict[int, range]:
+    """The positions that a `strided_slice` keeps, by axis."""
+    shape = shape_of(call.args[0])
+    axes, begins, ends, *rest = (ints(arg) for arg in call.args[1:])
+    bounds = zip(axes, begins, ends, rest[0] if rest else [1] * len(axes), strict=True)
+    return {axis % len(shape): range(shape[axis])[b:e:s] for axis, b, e, s in bounds}
+
+
+def permutation(call: relax.Call) -> list[int]:
+    """The axes of a `permute_dims`."""
+    rank = len(shape_of(call))
+    axes = reversed(range(rank)) if call.attrs.axes is None else ints(call.attrs.axes)
+    return [axis % rank for axis in axes]
+
+
+def moved(call: relax.Call, view: View) -> View | None:
+    """The result of one of `MOVES` as a view of its operand, or None if it has to be copied."""
+    op = op_name(call)
+    if op == "reshape":
+        return view.try_reshape(shape_of(call))
+    if op == "permute_dims":
+        return view.permute(permutation(call))
+    if op == "broadcast_to":
+        return view.broadcast(shape_of(call))
+    if op == "flip":
+        axis = int(call.attrs.axis) % len(view.shape)
+        return view.slice(axis, view.shape[axis] - 1, view.shape[axis], -1)
+    for axis, kept in slices(call).items():
+        view = view.slice(axis, kept.start, len(kept), kept.step)
+    return view
+
+
+def concat_parts(call: relax.Call) -> tuple[int, list[tuple[relax.Expr, int]]]:
+    """A concat's axis, and each part with where it starts."""
+    axis, parts, start = call.attrs.axis % len(shape_of(call)), [], 0
+    for part in call.args[0].fields:
+        parts.append((part, start))
+        start += shape_of(part)[axis]
+    return axis, parts
+
+
+def rejoin_slices(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """A concat of all the slices of a tensor, in order, takes the tensor itself."""
+    if op_name(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
+        return None
+    axis, parts = concat_parts(call)
+    joined: list[relax.Expr] = []
+    run, source, end = 0, None, 0  # the last `run` parts are `source` up to `end`
+    for part, _ in parts:
+        value = rewriter.value(part)
+        joined.append(part)
+        cuts = slices(value) if op_name(value) == "strided_slice" else {}
+        kept = cuts.get(axis) if len(cuts) == 1 else None
+        if kept is None or kept.step != 1:
+            source = None
+            continue
+        continues = value.args[0].same_as(source) and kept.start == end
+        run, end = run + 1 if continues else 1, kept.stop
+        source = value.args[0] if continues or kept.start == 0 else None
+        if source is not None and end == shape_of(source)[axis]:
+            joined[-run:], source = [source], None
+    return relax.op.concat(joined, axis)

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tvm.relax import op
+
+from d2py.cpu import plan
+from d2py.graph.ir import const
+from tests.cpu.support import (
+    RUNNABLE,
+    assert_close,
+    convolutions,
+    generators,
+    module,
+    normal,
+    reference_convolution,
+    run,
+    targets,
+    threads,
+)
+
+byte_types = st.sampled_from(["uint8", "int8"])
+
+
+def random_bytes(rng, shape, dtype):
+    """A third each of the smallest value, the largest, and anything."""
+    limits = np.iinfo(dtype)
+    anything = rng.integers(limits.min, limits.max + 1, shape)
+    return np.choose(rng.integers(0, 3, shape), [limits.min, limits.max, anything]).astype(dtype)
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@settings(max_examples=15)
+@given(convolutions(), byte_types, threads, generators)
+def test_accumulators_are_exact(target, layer, dtype, threads, rng):
+    image, kernel, attrs = layer
+    x, w = random_bytes(rng, image, dtype), random_bytes(rng, kernel, "int8")
+    zero = random_bytes(rng, (1, image[1], 1, 1), dtype).astype("int32")
+
+    def body(x):
+        shifted = op.subtract(op.astype(x, "int32"), const(zero))
+        return op.nn.conv2d(shifted, const(w), **attrs, out_dtype="int32")
+
+    actual = run(body, x, target=target, threads=threads)
+    np.testing.assert_array_equal(actual, reference_convolution(x - zero, w, **attrs))
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize(("dtype", "pixel"), [("uint8", 255), ("int8", -128), ("int8", 127)])
+def test_nothing_saturates(target, dtype, pixel):
+    x = np.full((3, 4099), pixel, dtype)
+    w = np.tile(np.array([-128, 127], "int8"), (4099, 10))
+    actual = run(lambda x: op.matmul(x, const(w), out_dtype="int32"), x, target=target)
+    np.testing.assert_array_equal(actual, x.astype("int64") @ w.astype("int64"))
+
+
+def test_a_depthwise_sum_too_large_for_float_lanes_is_exact():
+    x, w = np.full((1, 2, 25, 25), 255, "uint8"), np.full((2, 1, 25, 25), 127, "int8")
+    actual = run(lambda x: op.nn.conv2d(x, const(w), groups=2, out_dtype="int32"), x)
+    np.testing.assert_array_equal(actual, reference_convolution(x, w, groups=2))
+
+
+@given(convolutions(), byte_types, targets, generators)
+def test_quantized_layer_is_within_a_step_of_float_arithmetic(layer, dtype, target, rng):
+    image, kernel, attrs = layer
+    x, w = random_bytes(rng, image, dtype), random_bytes(rng, kernel, "int8")
+    zero = random_bytes(rng, image[1], dtype)
+    scales = rng.uniform(1e-3, 2e-3, kernel[0]).astype("float32")
+    sums = reference_convolution(x - zero[:, None, None].astype(int), w, **attrs)
+    y = sums * 0.01 * scales[:, None, None]
+    y = y / (1 + np.exp(-y))
+    step = np.float32(max(y.max(), 1) / 200)
+
+    def body(x):
+        x = op.dequantize(x, const(0.01, "float32"), const(zero), 1)
+        weights = op.dequantize(const(w), const(scales), const(0, "int8"), 0)
+        y = op.nn.silu(op.nn.conv2d(x, weights, **attrs))
+        return op.quantize(y, const(step), const(57, "uint8"), 1, "uint8")
+
+    assert sum(s.kernel.endswith("int8") for s in plan(module(body, x))) == 1
+    error = run(body, x, target=target) - np.clip(y / step + 57, 0, 255)
+    assert np.abs(error).max() < 0.5 + 1e-3 / step
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_quantize_rounds_ties_to_even_and_saturates(dtype):
+    x = np.concatenate([np.arange(-600, 600), [-1e30, 1e30, np.inf]]).astype("float32")
+    actual = run(lambda x: op.quantize(x, const(2, "float32"), const(3, dtype), 0, dtype), x)
+    limits = np.iinfo(dtype)
+    np.testing.assert_array_equal(actual, np.clip(np.rint(x / 2) + 3, limits.min, limits.max))
+
+
+def test_split_pool_resize_and_concat_stay_in_bytes():
+    rng = np.random.default_rng(0)
+    x = random_bytes(rng, (1, 32, 6, 6), "uint8")
+    scale, zero = rng.uniform(1, 2, 32).astype("float32"), random_bytes(rng, 32, "uint8")
+
+    def body(x):
+        halves = op.split(op.dequantize(x, const(scale), const(zero), 1), 2, 1)
+        pooled = op.nn.max_pool2d(halves[0], 2, 2)
+        grown = op.image.resize2d(
+            pooled, (6, 6), None, "NCHW", "nearest_neighbor", "asymmetric", "floor"
+        )
+        return op.quantize(op.concat([grown, halves[1]], 1), const(scale), const(zero), 1, "uint8")
+
+    steps = plan(module(body, x))
+    assert not any("quantize" in name for step in steps for name in step.operators)
+    grown = x[:, :16].reshape(1, 16, 3, 2, 3, 2).max((3, 5)).repeat(2, 2).repeat(2, 3)
+    np.testing.assert_array_equal(run(body, x), np.concatenate([grown, x[:, 16:]], 1))
+
+
+def test_input_scales_that_differ_within_a_sum_run_in_float():
+    rng = np.random.default_rng(0)
+    x, w = random_bytes(rng, (1, 8, 5, 5), "uint8"), random_bytes(rng, (4, 8, 1, 1), "int8")
+    scale = np.abs(normal(rng, 8))
+
+    def body(x):
+        weights = op.dequantize(const(w), const(0.5, "float32"), const(0, "int8"), 0)
+        return op.nn.conv2d(op.dequantize(x, const(scale), const(0, "uint8"), 1), weights)
+
+    assert_close(run(body, x), reference_convolution(x * scale[:, None, None], w * 0.5))
