@@ -70,7 +70,9 @@ def fold_constant(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     kernels = {call.args[0]: graph.mod[call.args[0]]} if op == "call_tir" else {}
     builder = relax.BlockBuilder(tvm.IRModule(kernels))
     with builder.function("main", []):
-        builder.emit_func_output(builder.emit(call))
+        with builder.dataflow():
+            result = builder.emit_output(builder.emit(call))
+        builder.emit_func_output(result)
     folded = relax.transform.FoldConstant()(builder.get())
     results = Dataflow(folded["main"]).outputs
     if not all(map(is_constant, results)):
