@@ -18,7 +18,7 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax
 
 from d2py.errors import Error, InputError, UnsupportedError
-from d2py.frontend.converters import CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE
+from d2py.frontend.converters import ADVICE, CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE
 from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, computed_as
 from d2py.frontend.reference import summary
 from d2py.frontend.sources import opset_of
@@ -59,30 +59,32 @@ class _Importer:
         self.lines: dict[relax.Var, tuple[relax.Expr, list[str]]] = {}  # with their layers' names
 
     def add_input(self, value: onnx.ValueInfoProto) -> relax.Var:
-        dtype, shape = _dtype(value.type), _shape(value.type)
+        dtype, shape = self._interface_dtype(value.name, value.type), _shape(value.type)
         name = re.sub(r"\W|^(?=\d)", "_", value.name, flags=re.ASCII)
         param = relax.Var(name, relax.TensorType(shape, dtype.name))
-        self._define(value.name, self._cast(param, value.name, dtype, inward=True), dtype)
+        self._define(value.name, self._cast(param, computed_as(dtype)), dtype)
         return param
 
     def output(self, name: str) -> relax.Expr:
         if not isinstance(self.values.get(name), np.ndarray | relax.Expr):
             raise UnsupportedError(f"The output {name!r} is not a tensor that the model computes.")
-        return self._cast(self.values[name], name, _dtype(self.types[name]), inward=False)
+        dtype = self._interface_dtype(name, self.types[name])
+        return self._cast(as_tensor(self.values[name]), dtype.name)
 
-    def _cast(self, value: Value, name: str, dtype: np.dtype, inward: bool) -> relax.Expr:
-        """Converts between the type of an input or output and the one that is computed in."""
-        if dtype.name != "float16" and dtype.name not in DTYPES:
+    def _interface_dtype(self, name: str, declared: onnx.TypeProto) -> np.dtype:
+        dtype = _dtype(declared)
+        if dtype.name not in {*DTYPES, "float16"}:
             raise UnsupportedError(f"{name!r} has the type {dtype.name}. Export it as float32.")
-        tensor, wanted = as_tensor(value), computed_as(dtype) if inward else dtype.name
+        return dtype
+
+    def _cast(self, tensor: relax.Expr, dtype: str) -> relax.Expr:
+        """Converts between the type of an input or output and the one that is computed in."""
         with self._layer(""):
             if 0 in shape_of(tensor):  # TVM cannot store an empty constant
-                return self.builder.emit(relax.op.zeros(shape_of(tensor), wanted))
-            return (
-                self.builder.emit(relax.op.astype(tensor, wanted))
-                if dtype_of(tensor) != wanted
-                else tensor
-            )
+                return self.builder.emit(relax.op.zeros(shape_of(tensor), dtype))
+            if dtype_of(tensor) == dtype:
+                return tensor
+            return self.builder.emit(relax.op.astype(tensor, dtype))
 
     def add_graph(self, graph: onnx.GraphProto, layer: str = "") -> None:
         """Imports the nodes of the model, or those of a branch as parts of one `layer`."""
@@ -117,9 +119,17 @@ class _Importer:
             taken = "then_branch" if np.all(node.setting("condition", 0)) else "else_branch"
             return self._add_inner(node.attribute(taken), proto, layer)
         if op in EXPANDED and not own:
+            # A mask may hide a whole row, and TVM's maximum of infinities is finite.
+            if op == "Attention" and any(isinstance(value, relax.Expr) for value in inputs[3:]):
+                node.refuse("a mask or a cache that depends on the input is not supported")
             return self._add_inner(self._definition(proto), proto, layer)
-        if not (own or op in CONVERTERS or op in FOLDED):
-            node.refuse(f"the operator {op} is not supported")
+        known = all(value is None or isinstance(value, np.ndarray) for value in inputs)
+        folds, converter = known and op in FOLDED and not own, own or CONVERTERS.get(op)
+        if not (folds or converter):
+            case = " on values that depend on the input" if op in FOLDED else ""
+            node.refuse(
+                f"{op} is not supported{case}" + (f": {ADVICE[op]}" if op in ADVICE else "")
+            )
         types = self._infer(node) if onnx.defs.has(op, self.opset) else {}
         shapes = [_shape(types[name]) if name in types else None for name in proto.output]
         if op in OWN_SHAPE:
@@ -127,12 +137,13 @@ class _Importer:
         if any(shape and math.prod(shape) > MAX_ELEMENTS for shape in shapes):
             node.refuse(f"its result has more than {MAX_ELEMENTS:,} elements")
 
-        results = self._fold(node, shapes) if op in FOLDED and not own else None
-        if results is None and all(shape and 0 in shape for shape in shapes):
-            results = [np.zeros(shape or (), node.output_dtype) for shape in shapes]
-        if results is None:
+        if all(shape and 0 in shape for shape in shapes):
+            results: list[Value] = [np.zeros(shape or (), node.output_dtype) for shape in shapes]
+        elif folds or not converter:
+            results = self._fold(node)
+        else:
             with self._layer(layer):
-                results = self._convert(node, own or CONVERTERS.get(op))
+                results = self._convert(node, converter)
 
         for index, name in enumerate(proto.output):
             if name not in needed:
@@ -185,18 +196,14 @@ class _Importer:
             node.output_dtype, node.output_shape = _dtype(first), _shape(first)
         return types
 
-    def _fold(self, node: Node, shapes: list[tuple[int, ...] | None]) -> list[Value] | None:
-        """The node's results by ONNX's reference implementation, if all its inputs are known."""
+    def _fold(self, node: Node) -> list[Value]:
+        """The node's results by ONNX's reference implementation."""
         feeds = {n: value for n, value in zip(node.proto.input, node.inputs, strict=True) if n}
-        if not all(isinstance(value, np.ndarray) for value in feeds.values()):
-            return None
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(node.proto, opsets={"": self.opset}).run(None, feeds)
         return [np.asarray(result) for result in results]
 
-    def _convert(self, node: Node, converter: Converter | None) -> list[Value]:
-        if converter is None:
-            node.refuse("it is supported only where its inputs do not depend on the model's")
+    def _convert(self, node: Node, converter: Converter) -> list[Value]:
         result = converter(node)
         node.check_all_read()
         if isinstance(result, relax.Expr):

@@ -9,14 +9,16 @@ import warnings
 import zipfile
 from ast import literal_eval
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import onnx
 import torch
 from torch.export import ExportedProgram
+from torch.onnx._internal.torchscript_exporter.registration import registry
 from torch.utils import _pytree as pytree
 
 from d2py.errors import Error, InputError, UnsupportedError
@@ -103,7 +105,11 @@ def _quiet() -> Iterator[None]:
     disabled = logging.root.manager.disable
     logging.disable()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stderr(io.StringIO()),
+            mock.patch.object(torch._C, "_jit_onnx_log"),  # prints the whole graph on a failure
+        ):
             yield
     finally:
         logging.disable(disabled)
@@ -178,6 +184,29 @@ class _Watched(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+@contextmanager
+def _divisor_override(rank: int) -> Iterator[None]:
+    """Mends average pooling for one export. Both exporters drop its `divisor_override`."""
+    name = f"aten::avg_pool{rank}d"
+    pool = registry.get_function_group(name).get(OPSET)
+
+    def symbolic(graph: Any, x: Any, kernel: Any, *options: Any) -> Any:
+        *window, include_pad, divisor = options
+        if divisor.node().mustBeNone():
+            return pool(graph, x, kernel, *window, include_pad)
+        sizes, divisor = (value.node().t("value") for value in (kernel, divisor))
+        factor = graph.op("Constant", value_t=sizes.expand(rank).prod() / divisor)
+        return graph.op("Mul", pool(graph, x, kernel, *window, 1), factor)
+
+    torch.onnx.register_custom_op_symbolic(name, symbolic, OPSET)
+    try:
+        yield
+    finally:
+        torch.onnx.unregister_custom_op_symbolic(name, OPSET)
+
+
+@_divisor_override(2)
+@_divisor_override(3)
 def _trace(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.ModelProto:
     with torch.no_grad():
         _copy(module)(*(tensor.as_subclass(_Watched) for tensor in _arguments(inputs)))

@@ -25,4 +25,4 @@ def run_onnx(model: onnx.ModelProto, inputs: Mapping[str, np.ndarray]) -> list[n
 def summary(error: BaseException) -> str:
     """The line of another library's error that says what went wrong."""
     lines = str(error).strip().splitlines() or [repr(error)]
-    return lines[-1 if "TorchScript" in lines[0] else 0].rstrip(".")
+    return lines[-1 if "TorchScript" in lines[0] else 0].partition(". Please ")[0].rstrip(".")

@@ -46,7 +46,8 @@ def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
             raise UnsupportedError(f"The input {value.name!r} is no tensor. Export it as tensors.")
         tensor = value.type.tensor_type
         declared = [
-            d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in tensor.shape.dim
+            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+            for d in tensor.shape.dim
         ]
         if value.name in shapes:
             shape = as_shape(value.name, shapes[value.name])
@@ -58,6 +59,8 @@ def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
         elif not tensor.HasField("shape") or any(isinstance(size, str) for size in declared):
             raise dynamic_axis_error(value.name, declared)
+        elif len(declared) == 4 and declared[0] == 0:  # some tools write an open batch size so
+            raise dynamic_axis_error(value.name, ["batch", *declared[1:]])
     del graph.input[:], graph.value_info[:]
     graph.input.extend(inputs)
     for value in graph.output:

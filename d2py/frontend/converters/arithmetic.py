@@ -24,6 +24,8 @@ def _cast(node: Node) -> Value:
         return x.astype(dtype)
     if dtype.name == "bool":
         return x if dtype_of(x) == "bool" else op.not_equal(x, const(0, dtype_of(x)))
+    if dtype.kind in "iu" and dtype.itemsize < 4 and "float" in dtype_of(x):
+        return op.astype(op.astype(x, "int32"), dtype.name)  # wraps around, as the runtimes do
     if dtype.name == "bfloat16":
         node.refuse("a cast to bfloat16 is not supported")
     return astype(node.emit(astype(x, dtype.name)), computed_as(dtype))
@@ -52,6 +54,39 @@ def _clip(node: Node) -> relax.Expr:
 def _equal(node: Node) -> relax.Expr:
     a, b = node.tensors()
     return op.logical_not(op.logical_xor(a, b)) if dtype_of(a) == "bool" else op.equal(a, b)
+
+
+@converts("IsInf")
+def _is_infinite(node: Node) -> relax.Expr:
+    x = node.tensor(0)
+    signs = [
+        sign
+        for sign, side in ((1, "positive"), (-1, "negative"))
+        if node.attribute(f"detect_{side}")
+    ]
+    found = [op.equal(x, const(sign * np.inf, dtype_of(x))) for sign in signs]
+    return reduce(op.logical_or, found) if found else const(np.zeros(node.shape(0), bool))
+
+
+@converts("Mod")
+def _remainder(node: Node) -> relax.Expr:
+    if node.attribute("fmod"):
+        return op.mod(*node.tensors())
+    if node.output_dtype.kind == "f":
+        node.refuse("fmod=0 on floats is not supported")
+    return op.floor_mod(*node.tensors())
+
+
+@converts("OneHot")
+def _one_hot(node: Node) -> relax.Expr:
+    depth, (off, on) = int(np.ravel(node.setting("depth", 1))[0]), node.setting("values", 2)
+    axis, dtype = node.attribute("axis") % (len(node.shape(0)) + 1), computed_as(node.output_dtype)
+    indices = op.expand_dims(astype(node.tensor(0), "int64"), axis)
+    classes = np.arange(depth).reshape([-1] + [1] * (len(node.shape(0)) - axis))
+    hit = op.logical_or(
+        op.equal(indices, const(classes)), op.equal(indices, const(classes - depth))
+    )
+    return op.where(hit, const(on, dtype), const(off, dtype))
 
 
 @converts("Pow")
@@ -105,6 +140,8 @@ def _reduce(node: Node) -> relax.Expr:
     reduction = REDUCTIONS[node.proto.op_type]
     if node.output_dtype == bool:
         return op.astype(reduction(op.astype(x, "uint8"), axes, keepdims), "bool")
+    if node.output_dtype.kind in "iu" and reduction not in (op.max, op.min, op.prod, op.sum):
+        return op.astype(reduction(op.astype(x, "float64"), axes, keepdims), node.output_dtype.name)
     return reduction(x, axes, keepdims)
 
 
@@ -119,4 +156,6 @@ def _cumulative_sum(node: Node) -> relax.Expr:
 def _top_k(node: Node) -> relax.Expr:
     node.ignore("sorted")  # where any order will do, so will this one
     k, axis = int(np.ravel(node.setting("k", 1))[0]), node.attribute("axis") % len(node.shape(0))
+    if dtype_of(node.tensor(0)) not in ("float32", "float64", "int32", "int64"):
+        node.refuse(f"the type {node.output_dtype} is not supported")
     return op.topk(node.tensor(0), k, axis, "both", bool(node.attribute("largest", 1)), "int64")

@@ -7,12 +7,19 @@ from tvm.relax import op
 from d2py.frontend.converters.movement import pad_constant, reshape
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node, Value, as_tensor
-from d2py.graph.ir import const, dtype_of
+from d2py.graph.ir import const, dtype_of, shape_of
 
 
 @converts("Gemm")
 def _gemm(node: Node) -> relax.Expr:
     a, b, bias = node.value(0), node.value(1), node.tensor(2)
+    if (
+        len(node.shape(0)) != 2
+        and node.attribute("transA")
+        or len(node.shape(1)) != 2
+        and node.attribute("transB")
+    ):
+        node.refuse("only a matrix can be transposed")
     a, b = (
         (x.T if isinstance(x, np.ndarray) else op.permute_dims(x)) if node.attribute(flag) else x
         for x, flag in ((a, "transA"), (b, "transB"))
@@ -35,7 +42,7 @@ def _einsum(node: Node) -> relax.Expr:
 @converts("Dropout")
 def _dropout(node: Node) -> tuple[Value, ...]:
     node.ignore("ratio", 1, "seed")
-    if node.setting("training_mode", 2):
+    if node.setting("training_mode", 2) and node.setting("ratio", 1) != 0:
         node.refuse("it is in training mode; call model.eval() before exporting")
     return node.value(0), np.broadcast_to(True, node.shape(0))
 
@@ -63,6 +70,40 @@ def _layer_norm(node: Node) -> tuple[Value, ...]:
         y = y if bias is None else y + bias
     spread = op.variance(x, axes, keepdims=True) + const(epsilon, dtype)
     return y, op.mean(x, axes, keepdims=True), op.rsqrt(spread)
+
+
+@converts("GroupNormalization", "InstanceNormalization")
+def _group_norm(node: Node) -> relax.Expr:
+    # Not nn.group_norm, whose variance is a difference of squares and loses digits.
+    x, shape = node.tensor(0), node.shape(0)
+    groups = node.emit(reshape(x, (shape[0], node.attribute("num_groups", shape[1]), -1)))
+    centred = node.emit(groups - op.mean(groups, 2, keepdims=True))
+    epsilon = const(node.attribute("epsilon"), dtype_of(x))
+    y = centred * op.rsqrt(op.mean(centred * centred, 2, keepdims=True) + epsilon)
+    each, target = [-1] + [1] * len(shape[2:]), shape
+    if node.shape(1) != shape[1:2]:  # until opset 21, the scale was for each group
+        each, target = [-1, 1], shape_of(groups)
+    scale, bias = (as_tensor(reshape(node.value(index), each)) for index in (1, 2))
+    return reshape(node.emit(op.reshape(y, target) * scale + bias), shape)
+
+
+@converts("LpNormalization")
+def _lp_norm(node: Node) -> relax.Expr:
+    x, axis = node.tensor(0), node.attribute("axis")
+    norms = {1: op.sum(op.abs(x), axis, True), 2: op.sqrt(op.sum(x * x, axis, True))}
+    tiny = const(np.finfo(dtype_of(x)).tiny, dtype_of(x))  # a vector of zeros stays one
+    return x / op.maximum(norms[node.attribute("p")], tiny)
+
+
+@converts("RoiAlign")
+def _roi_align(node: Node) -> relax.Expr:
+    x, boxes, photos = node.tensors()
+    aligned = node.attribute("coordinate_transformation_mode") == "half_pixel"
+    scale, dtype = node.attribute("spatial_scale"), dtype_of(boxes)
+    boxes = boxes - const(0.5 * aligned / scale, dtype)  # TVM's `aligned` does not shift them
+    boxes = op.concat([op.astype(op.reshape(photos, (-1, 1)), dtype), boxes], 1)
+    size = (node.attribute("output_height"), node.attribute("output_width"))
+    return op.vision.roi_align(x, boxes, size, scale, node.attribute("sampling_ratio"), aligned)
 
 
 @converts("LRN")

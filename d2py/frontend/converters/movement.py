@@ -133,57 +133,63 @@ def _concat_sequence(node: Node) -> relax.Expr:
 
 
 @converts("Slice")
-def _slice(node: Node) -> relax.Expr:
-    x, shape = node.tensor(0), node.shape(0)
+def _slice(node: Node) -> Value:
+    x, shape = node.value(0), node.shape(0)
     starts, ends = node.setting("starts", 1), node.setting("ends", 2)
     axes = node.setting("axes", 3, range(len(starts)))
     steps = node.setting("steps", 4, [1] * len(starts))
-    forward = []
+    kept = [range(size) for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        axis %= len(shape)
-        kept = range(shape[axis])[max(start, -shape[axis]) : end : step]
-        if step < 0:
-            x = take(x, np.array(kept), axis)
-        elif len(kept) < shape[axis]:
-            forward.append((axis, kept.start, kept.stop, min(step, shape[axis])))
+        endless = end in (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so, backwards too
+        kept[axis] = kept[axis][max(start, -shape[axis]) : None if endless else end : step]
+    if isinstance(x, np.ndarray):
+        return x[np.ix_(*kept)]
+    if not all(kept):
+        return np.zeros([len(indices) for indices in kept], node.output_dtype)
+    forward = []
+    for axis, indices in enumerate(kept):
+        if indices.step < 0:
+            x = take(x, np.array(indices), axis)
+        elif len(indices) < shape[axis]:
+            forward.append((axis, indices.start, indices.stop, min(indices.step, shape[axis])))
     return op.strided_slice(x, *map(list, zip(*forward, strict=True))) if forward else x
 
 
 @converts("Pad")
 def _pad(node: Node) -> relax.Expr:
     x, shape, mode = node.tensor(0), node.shape(0), node.attribute("mode")
-    before, after = widths = np.zeros((2, len(shape)), int)
+    widths = np.zeros((2, len(shape)), int)
     axes = node.setting("axes", 3, list(range(len(shape))))
     widths[:, axes] = np.reshape(node.setting("pads", 1), (2, -1))
     value = next(iter(np.ravel(node.setting("value", 2, 0))), 0)
+    if mode == "constant":  # a negative width crops
+        x = pad_constant(x, *widths.clip(min=0), value)
     for axis, size in enumerate(shape):
-        start, stop = int(max(-before[axis], 0)), int(size - max(-after[axis], 0))
-        added = (max(before[axis], 0), max(after[axis], 0))
-        if start >= stop:
-            node.refuse("negative pads that remove a whole axis are not supported")
-        if mode != "constant" and any(added):
-            x = take(x, np.pad(np.arange(start, stop), added, mode), axis)
-        elif stop - start < size:
-            x = op.strided_slice(x, [axis], [start], [stop])
-    return pad_constant(x, *widths.clip(min=0), value) if mode == "constant" else x
+        added, cropped = widths[:, axis].clip(min=0), (-widths[:, axis]).clip(min=0)
+        if mode != "constant" and added.any():
+            x = take(x, np.pad(np.arange(cropped[0], size - cropped[1]), added, mode), axis)
+        elif cropped.any():
+            stop = size + added.sum() - cropped[1]
+            x = op.strided_slice(x, [axis], [int(cropped[0])], [int(stop)])
+    return x
 
 
-def _indices(node: Node, sizes: int | Sequence[int]) -> relax.Expr:
+def _indices(node: Node, sizes: int | Sequence[int]) -> Value:
     """The second input, in which ONNX counts negative indices from the end and TVM does not."""
     indices = node.value(1)
     if isinstance(indices, np.ndarray):
         if np.any((indices >= sizes) | (indices < np.negative(sizes))):
             node.refuse(f"its indices are out of range for the size {sizes}")
-        return const(indices % sizes, "int64")
+        return np.asarray(indices % sizes, "int64")
     # The remainder also keeps an index that is out of range from reaching foreign memory.
     indices = indices if dtype_of(indices) == "int64" else op.astype(indices, "int64")
-    return op.floor_mod(indices, const(sizes, "int64"))
+    return node.emit(op.floor_mod(indices, const(sizes, "int64")))
 
 
 @converts("Gather", "GatherElements")
 def _gather(node: Node) -> relax.Expr:
     axis = node.attribute("axis") % len(node.shape(0))
-    x, indices = node.tensor(0), _indices(node, node.shape(0)[axis])
+    x, indices = node.tensor(0), as_tensor(_indices(node, node.shape(0)[axis]))
     if node.proto.op_type == "Gather":
         return op.take(x, indices, axis, "clip")
     return op.gather_elements(x, indices, axis)
@@ -192,19 +198,57 @@ def _gather(node: Node) -> relax.Expr:
 @converts("GatherND")
 def _gather_nd(node: Node) -> relax.Expr:
     batch = node.attribute("batch_dims", 0)
-    sizes = node.shape(0)[batch : batch + node.shape(1)[-1]]
-    return op.gather_nd(node.tensor(0), _indices(node, sizes), batch)
+    shape, depth = node.shape(0), node.shape(1)[-1]
+    indices = _indices(node, shape[batch : batch + depth])
+    if batch or not isinstance(indices, np.ndarray):
+        return op.gather_nd(node.tensor(0), as_tensor(indices), batch)
+    rows = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), shape[:depth])
+    return take(reshape(node.tensor(0), (math.prod(shape[:depth]), *shape[depth:])), rows, 0)
+
+
+def scatter(
+    x: relax.Expr, places: Value, updates: relax.Expr, reduction: str = "none"
+) -> relax.Expr:
+    """`x` with `updates` at `places`, which count through all of its elements."""
+    shape, flat = shape_of(x), [op.reshape(tensor, (-1,)) for tensor in (x, updates)]
+    if isinstance(places, np.ndarray) and reduction == "none":  # as in `x[..., :2] = y`
+        sources = np.arange(math.prod(shape))
+        sources[places.ravel()] = sources.size + np.arange(places.size)
+        return op.reshape(take(op.concat(flat), sources, 0), shape)
+    how = reduction.replace("none", "update")
+    places = op.reshape(as_tensor(places), (math.prod(shape_of(updates)),))
+    return op.reshape(op.scatter_elements(flat[0], places, flat[1], 0, how), shape)
 
 
 @converts("Scatter", "ScatterElements", "ScatterND")
 def _scatter(node: Node) -> relax.Expr:
-    x, updates, shape = node.tensor(0), node.tensor(2), node.shape(0)
-    reduction = node.attribute("reduction", "none").replace("none", "update")
+    shape, reduction = node.shape(0), node.attribute("reduction", "none")
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        node.refuse(f"reduction={reduction!r} is not supported")
+    if 0 in node.shape(2):
+        node.ignore(1, "axis")
+        return node.tensor(0)
+    strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
     if node.proto.op_type == "ScatterND":
-        return op.scatter_nd(x, _indices(node, shape[: node.shape(1)[-1]]), updates, reduction)
-    # Flat positions, since TVM's operator is wrong where the indices are smaller than the data.
-    axis, grid = node.attribute("axis") % len(shape), np.indices(node.shape(1))
-    grid[axis] = 0
-    along = _indices(node, shape[axis]) * const(math.prod(shape[axis + 1 :]), "int64")
-    flat = op.reshape(along + const(np.ravel_multi_index(tuple(grid), shape), "int64"), (-1, 1))
-    return op.reshape(op.scatter_nd(op.flatten(x), flat, op.flatten(updates), reduction), shape)
+        depth = node.shape(1)[-1]
+        indices, steps = _indices(node, shape[:depth]), strides[:depth]
+        offsets = np.arange(strides[depth - 1])
+    else:
+        axis, grid = node.attribute("axis") % len(shape), np.indices((*node.shape(1), 1))[:-1]
+        grid[axis] = 0
+        indices, steps = _indices(node, shape[axis]), strides[axis]
+        indices = reshape(indices, (*node.shape(1), 1))
+        offsets = np.ravel_multi_index(tuple(grid), shape)
+    if isinstance(indices, np.ndarray):
+        places = (indices * steps).sum(-1, keepdims=True) + offsets
+    else:
+        places = op.sum(indices * const(steps), -1, keepdims=True) + const(offsets)
+    return scatter(node.tensor(0), places, node.tensor(2), reduction)
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node) -> relax.Expr:
+    (n, c, h, w), block = node.shape(0), node.attribute("blocksize")
+    order = {"DCR": [0, 3, 5, 1, 2, 4], "CRD": [0, 1, 3, 5, 2, 4]}[node.attribute("mode", "DCR")]
+    blocks = op.reshape(node.tensor(0), (n, c, h // block, block, w // block, block))
+    return op.reshape(op.permute_dims(blocks, order), (n, c * block**2, h // block, w // block))

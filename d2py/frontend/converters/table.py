@@ -10,13 +10,13 @@ from d2py.frontend.node import Converter, Node
 
 # TVM's converter for each of these is right, and yields operators that passes can read.
 STOCK = """
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitShift BitwiseAnd
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd
     BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Div Elu Erf Exp Floor Gelu
     GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
-    GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization IsInf IsNaN LeakyRelu
-    Less LessOrEqual Log LogSoftmax MatMul MatMulInteger Mish Mod Mul Neg Not Or PRelu
-    RMSNormalization Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus
-    Softsign SpaceToDepth Sqrt Sub Tan Tanh ThresholdedRelu Transpose Trilu Where Xor
+    HardSigmoid HardSwish Hardmax IsNaN LeakyRelu
+    Less LessOrEqual Log LogSoftmax MatMul MatMulInteger Mish Mul Neg Not Or PRelu
+    Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus
+    Softsign Sqrt Sub Tan Tanh ThresholdedRelu Transpose Trilu Where Xor
 """.split()
 
 # Computed by ONNX's reference implementation when all their inputs are known at import.
@@ -24,9 +24,9 @@ FOLDED = set(
     """
     Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Exp
     Expand EyeLike Floor Gather GatherElements GatherND Greater GreaterOrEqual Less LessOrEqual Log
-    Max Min Mod Mul Neg NonZero Not OneHot Or Pow QuantizeLinear Range Reciprocal ReduceMax
-    ReduceMin ReduceProd ReduceSum Round ScatterND Sign Sin Slice Split Sqrt Sub Tile Transpose
-    Trilu Where Xor
+    Max Min Mod Mul Neg NonZero Not OneHot Or Pow QuantizeLinear Range Reciprocal ReduceL1
+    ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin ReduceProd ReduceSum ReduceSumSquare
+    Round ScatterND Sign Sin Sqrt Sub Tile Transpose Trilu Where Xor
     """.split()
 )
 
@@ -35,14 +35,23 @@ EXPANDED = {
     "Attention",
     "Celu",
     "CenterCropPad",
-    "LpNormalization",
+    "DynamicQuantizeLinear",
     "MeanVarianceNormalization",
-    "RotaryEmbedding",
+    "RMSNormalization",
     "Swish",
 }
 
-# Here ONNX's shape inference rounds differently from the runtimes, so it cannot check the result.
-OWN_SHAPE = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Upsample"}
+# What to do about the operators that users meet most often among those refused.
+_QDQ = "quantize in the QDQ format instead"
+_DATA_DEPENDENT = "the shape of its result depends on the data; do that step after the model"
+ADVICE = {
+    **dict.fromkeys(("ConvInteger", "QLinearConv", "QLinearMatMul"), _QDQ),
+    **dict.fromkeys(("Compress", "NonMaxSuppression", "NonZero", "Unique"), _DATA_DEPENDENT),
+    "Loop": "export by tracing, which unrolls loops",
+}
+
+# Here ONNX's shape inference differs from the runtimes in corners, so it cannot check the result.
+OWN_SHAPE = {"AveragePool", "ConvTranspose", "LpPool", "MaxPool", "Resize", "Slice", "Upsample"}
 
 
 class _Attributes(dict):

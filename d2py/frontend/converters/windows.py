@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from d2py.frontend.converters.movement import pad_constant, reshape
+from d2py.frontend.converters.movement import pad_constant, reshape, scatter, take
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node, as_tensor
 from d2py.graph.ir import const, dtype_of
@@ -56,6 +56,11 @@ class Window:
         self.before = total // 2 if mode == "SAME_UPPER" else total - total // 2
         self.after = total - self.before
 
+    def taps(self, axis: int, count: int) -> np.ndarray:
+        """The positions under each of `count` windows along one axis, those in the padding too."""
+        starts = np.arange(count)[:, None] * self.strides[axis] - self.before[axis]
+        return starts + np.arange(self.kernel[axis]) * self.dilations[axis]
+
     def options(self) -> dict[str, list[int]]:
         """The keyword arguments that Relax's convolutions and poolings have in common."""
         padding = [*self.before.tolist(), *self.after.tolist()]
@@ -66,15 +71,6 @@ class Window:
         }
 
 
-def convolve(node: Node, x: relax.Expr, weights: relax.Expr, shape: tuple[int, ...]) -> relax.Expr:
-    """The convolution that the node's attributes describe, for weights of this shape."""
-    window = Window.of(node, shape[2:])
-    if np.any(window.size + window.before + window.after < window.reach):
-        node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
-    conv = getattr(op.nn, f"conv{len(window.size)}d")
-    return conv(x, weights, groups=node.attribute("group"), **window.options())
-
-
 def _add_bias(node: Node, y: relax.Expr) -> relax.Expr:
     if node.value(2) is None:
         return y
@@ -83,7 +79,11 @@ def _add_bias(node: Node, y: relax.Expr) -> relax.Expr:
 
 @converts("Conv")
 def _conv(node: Node) -> relax.Expr:
-    return _add_bias(node, convolve(node, node.tensor(0), node.tensor(1), node.shape(1)))
+    window = Window.of(node, node.shape(1)[2:])
+    if np.any(window.size + window.before + window.after < window.reach):
+        node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
+    conv, groups = getattr(op.nn, f"conv{len(window.size)}d"), node.attribute("group")
+    return _add_bias(node, conv(node.tensor(0), node.tensor(1), groups=groups, **window.options()))
 
 
 @converts("ConvTranspose")
@@ -111,7 +111,7 @@ def _conv_transpose(node: Node) -> relax.Expr:
 
 
 @converts("AveragePool", "LpPool", "MaxPool")
-def _pool(node: Node) -> relax.Expr:
+def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
     x, kernel = node.tensor(0), tuple(node.attribute("kernel_shape"))
     window, dtype = Window.of(node, kernel), dtype_of(x)
     padded_end = window.size + window.after
@@ -129,8 +129,9 @@ def _pool(node: Node) -> relax.Expr:
     window.after = window.after + overhang
 
     if node.proto.op_type == "MaxPool":
-        node.ignore("storage_order")  # of the indices, which are refused
-        return getattr(op.nn, f"max_pool{len(kernel)}d")(x, kernel, **window.options())
+        node.ignore("storage_order")  # of the indices
+        y = getattr(op.nn, f"max_pool{len(kernel)}d")(x, kernel, **window.options())
+        return (y, _peak_indices(node, window, counts)) if any(node.proto.output[1:]) else y
     average = getattr(op.nn, f"avg_pool{len(kernel)}d")
     if node.proto.op_type == "LpPool":
         p = node.attribute("p")
@@ -140,12 +141,43 @@ def _pool(node: Node) -> relax.Expr:
     with_pad = bool(node.attribute("count_include_pad"))
     if window.dilations.max() == 1 and not (with_pad and overhang.any()):
         return average(x, kernel, count_include_pad=with_pad, **window.options())
+    if window.dilations.max() > 1 and with_pad and overhang.any():
+        node.refuse("runtimes disagree on ceil_mode together with count_include_pad and dilations")
     # TVM would count other elements than ONNX does: divide by them all, then correct each window.
     shares = []
     for axis, count in enumerate(counts):
-        starts = np.arange(count)[:, None] * window.strides[axis] - window.before[axis]
-        taps = starts + np.arange(kernel[axis]) * window.dilations[axis]
+        taps = window.taps(axis, count)
         counted = taps < padded_end[axis] if with_pad else (taps >= 0) & (taps < window.size[axis])
         shares.append(kernel[axis] / counted.sum(axis=1).clip(min=1))
     mean = average(x, kernel, count_include_pad=True, **window.options())
     return mean * const(reduce(np.multiply.outer, shares), dtype)
+
+
+def _peak_indices(node: Node, window: Window, counts: np.ndarray) -> relax.Expr:
+    """Where in the whole input each maximum lies."""
+    (n, c, *size), rank = node.shape(0), len(counts)
+    coordinates = []  # broadcast together, they have the shape (*counts, *kernel)
+    for axis, count in enumerate(counts):
+        taps = window.taps(axis, count)
+        inside = (taps >= 0) & (taps < size[axis])
+        taps = np.where(inside, taps, taps[np.arange(count), inside.argmax(1), None])
+        coordinates.append(np.expand_dims(taps, [a for a in range(2 * rank) if a % rank != axis]))
+    read, reported = (
+        np.ravel_multi_index(coordinates, size, order=order).reshape(counts.prod(), -1)
+        for order in ("C", "F" if node.attribute("storage_order") else "C")
+    )
+    peaks = op.argmax(take(op.reshape(node.tensor(0), (n * c, -1)), read, 1), -1)
+    rows, planes = np.arange(0, read.size, read.shape[1]), np.arange(n * c)[:, None] * np.prod(size)
+    indices = op.take(const(reported.ravel()), peaks + const(rows), 0, "clip") + const(planes)
+    return op.reshape(indices, (n, c, *counts.tolist()))
+
+
+@converts("MaxUnpool")
+def _max_unpool(node: Node) -> relax.Expr:
+    x, window = node.tensor(0), Window.of(node, tuple(node.attribute("kernel_shape")))
+    size = (window.size - 1) * window.strides + window.kernel - window.before - window.after
+    shape = [*node.shape(0)[:2], *size.tolist()]
+    if node.setting("output_shape", 2, shape) != shape:
+        node.refuse(f"runtimes disagree on an output_shape other than {shape}")
+    places = op.floor_mod(node.tensor(1), const(np.prod(shape)))
+    return scatter(node.emit(op.zeros(shape, dtype_of(x))), places, x)
