@@ -136,7 +136,7 @@ def _transposed_convolution(call: relax.Call, _: Rewriter) -> relax.Expr | None:
     grid = [max(math.ceil((crop[i] + extent[i]) / s), size[i]) for i, s in enumerate((sy, sx))]
     padding = [taps[0] - 1, taps[1] - 1, grid[0] - size[0], grid[1] - size[1]]
     y = op.nn.conv2d(x, const(w), padding=padding, groups=groups)
-    y = op.permute_dims(op.reshape(y, [n, groups, sy, sx, -1, *grid]), [0, 5, 2, 6, 3, 1, 4])
+    y = op.permute_dims(op.reshape(y, [n, groups, sy, sx, channels // groups, *grid]), [0, 5, 2, 6, 3, 1, 4])
     y = op.permute_dims(op.reshape(y, [n, grid[0] * sy, grid[1] * sx, channels]), [0, 3, 1, 2])
     return op.strided_slice(y, [2, 3], crop, [crop[0] + extent[0], crop[1] + extent[1]])
 

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -95,7 +97,8 @@ def test_transposed_convolution(size, stride, groups, data, rng):
 def test_rows_in_any_layout(shape, data, keep, target, rng):
     order = data.draw(st.permutations(range(len(shape))))
     axes = sorted(data.draw(st.sets(st.integers(0, len(shape) - 1), min_size=1)))
-    stored = normal(rng, *shape) * 4
+    # Distinct whole numbers: two near-equal values would leave layer norm ill-conditioned.
+    stored = (rng.permutation(math.prod(shape)) % 97).reshape(shape).astype("float32")
     x = torch.tensor(stored.transpose(order))
     gain, shift = normal(rng, x.shape[-1]), normal(rng, x.shape[-1])
 
@@ -134,7 +137,7 @@ def test_permute_slice_and_broadcast(shape, data, dtype, target, rng):
     def body(x):
         bounds = ([0], [999]) if step > 0 else ([999], [-999])
         y = op.strided_slice(op.permute_dims(x, order), [0], *bounds, [step])
-        return op.reshape(op.add(y, const(other, dtype)), [-1]), y
+        return op.flatten(op.add(y, const(other, dtype))), y
 
     flat, plain = run(body, x, target=target)
     np.testing.assert_array_equal(flat, (expected + other.astype(dtype)).ravel())

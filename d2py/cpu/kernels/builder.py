@@ -98,7 +98,8 @@ class Kernel:
         """Mutable vectors. LLVM keeps them in registers as long as constants index them."""
         dtype = vector_type(element, lanes)
         buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
-        self.emit(tirx.AllocBuffer(buffer))
+        # Without this, TVM takes anything over a kilobyte from the heap.
+        self.emit(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": True}))
         return buffer
 
     def set(self, registers: tirx.Buffer, slot: Index, value: Expr) -> None:
