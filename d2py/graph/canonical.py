@@ -1,5 +1,6 @@
 """Rules that drop what inference does not need, and pick one of several equal operators."""
 
+import tvm_ffi
 from tvm import relax
 
 from d2py.graph.constants import permutation
@@ -35,8 +36,7 @@ def constant_last(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
 def unchanged(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     """A cast, broadcast or concat of one tensor that keeps its shape and type = that tensor."""
     x, *others = operands(call)
-    same = not others and (shape_of(x), dtype_of(x)) == (shape_of(call), dtype_of(call))
-    return x if same else None
+    return x if not others and tvm_ffi.structural_equal(x.ty, call.ty) else None
 
 
 def one_reshape(call: relax.Call, graph: Rewriter) -> relax.Expr:

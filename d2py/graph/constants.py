@@ -19,6 +19,7 @@ from d2py.graph.ir import (
     shape_of,
 )
 from d2py.graph.rewrite import Rewriter
+from d2py.graph.sampling import slices, split_sizes
 
 
 def permutation(call: relax.Call) -> list[int]:
@@ -50,6 +51,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
     "full": lambda call, x: np.broadcast_to(x, shape_of(call)),
     "zeros": lambda call: np.zeros(shape_of(call)),
     "ones": lambda call: np.ones(shape_of(call)),
+    "strided_slice": lambda call, x: x[slices(call)],
     "concat": lambda call, *parts: np.concatenate(parts, call.attrs.axis),
     "quantize": _quantize,
 }
@@ -61,7 +63,7 @@ def fold_constant(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     if not op or op == "dequantize" or not all(map(is_constant, inputs)):
         return None
     if op == "split":
-        ends = np.cumsum([int(part.shape[call.attrs.axis]) for part in call.ty.fields])
+        ends = np.cumsum(split_sizes(call))
         parts = np.split(array_of(inputs[0]), ends[:-1], call.attrs.axis)
         return relax.Tuple([const(part) for part in parts])
     if op in IN_NUMPY:

@@ -1,5 +1,6 @@
 """Preparing a module for inference: a table of rules, applied until nothing changes."""
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 
@@ -8,7 +9,8 @@ import tvm_ffi
 from tvm import relax
 
 from d2py.graph import activations, canonical, constants, scales
-from d2py.graph.ir import array_of, is_constant, op_name
+from d2py.graph.checks import check_module
+from d2py.graph.ir import is_constant, op_name, shape_of
 from d2py.graph.patterns import CONVOLUTIONS
 from d2py.graph.rewrite import Rewriter, Rule, rewrite
 
@@ -44,6 +46,7 @@ def optimize(mod: tvm.IRModule, fold_scales: bool = True) -> tvm.IRModule:
     into its weights. Layer names, quantize/dequantize pairs and partitioned regions stay, and a
     second call changes nothing. Taught in :doc:`/doc/graph/inference`.
     """
+    check_module(mod)
     table = [*RULES, *(SCALE_RULES if fold_scales else [])]
     while True:
         # Rules ask who else reads a tensor, which changes once a round's dead lines are gone.
@@ -69,12 +72,13 @@ class _Round:
             found = rule(call, graph)
             if found is not None and not _spells(found, call, graph):
                 return self.settle(found, graph)
-        key = _key(call)
+        key = _key(call)  # a repeated call gets the first one's variable
         if key not in self.seen:
             self.seen[key] = graph.emit(call)
         return self.seen[key]
 
     def settle(self, expr: relax.Expr, graph: Rewriter) -> relax.Expr:
+        """Binds a nested replacement, innermost call first, once no rule changes it any more."""
         if isinstance(expr, relax.Tuple):
             return relax.Tuple([self.settle(field, graph) for field in expr.fields])
         if not isinstance(expr, relax.Call):
@@ -90,7 +94,7 @@ def _key(expr: relax.Expr) -> Hashable:
     if isinstance(expr, relax.Tuple):
         return tuple(map(_key, expr.fields))
     # Variables go by identity; so do weights, which would take long to compare.
-    if isinstance(expr, relax.Var) or (is_constant(expr) and array_of(expr).size > 4096):
+    if isinstance(expr, relax.Var) or (is_constant(expr) and math.prod(shape_of(expr)) > 4096):
         return expr.__chandle__()
     return tvm_ffi.StructuralKey(expr)
 

@@ -1,11 +1,11 @@
 """Recognizing layers, biases and activations, for the passes that need to find them."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from tvm import relax
 
-from d2py.graph.ir import Dataflow, array_of, is_constant, op_name, operands, shape_of
+from d2py.graph.ir import Dataflow, array_of, is_constant, op_name, shape_of
 
 CONVOLUTIONS = frozenset(f"nn.conv{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_transpose"))
 ACTIVATIONS = frozenset(
@@ -18,18 +18,6 @@ class Graph(Protocol):
     """Anything that can look behind a variable: a `Dataflow` or a `Rewriter`."""
 
     def value(self, expr: relax.Expr) -> relax.Expr: ...
-
-
-class Match(NamedTuple):
-    """A few lines of a function that do one thing to a tensor."""
-
-    kind: str
-    lines: tuple[relax.Var, ...]
-
-    @property
-    def result(self) -> relax.Var:
-        """The variable of the last line."""
-        return self.lines[-1]
 
 
 def channel_axis(call: relax.Expr) -> int | None:
@@ -91,37 +79,9 @@ def hardswish_input(call: relax.Expr, graph: Graph) -> relax.Expr | None:
     return x if inner.same_as(x) else None
 
 
-def only_user(flow: Dataflow, var: relax.Var) -> relax.Var | None:
-    """The one line that reads `var`; None if several do, or if `var` is an output."""
-    users = flow.users[var]
-    return users[0] if len(users) == 1 and var not in flow.outputs else None
-
-
 def bias_after(flow: Dataflow, layer: relax.Var) -> tuple[relax.Var, np.ndarray | None]:
     """The variable that holds a layer's biased result, and the bias; or `(layer, None)`."""
-    user = only_user(flow, layer)
-    bias = None if user is None else bias_of(flow.value(user), flow)
-    return (layer, None) if bias is None else (user, bias)
-
-
-def activation_after(flow: Dataflow, x: relax.Var) -> Match | None:
-    """The activation that is all that reads `x`, in an optimized module.
-
-    Its `kind` is "hardswish", "hardsigmoid", or the operator's name, such as "nn.relu".
-    """
-    if x in flow.outputs:
-        return None
-    for first in flow.users[x]:
-        chain = [first]
-        while len(chain) < 4 and (user := only_user(flow, chain[-1])) is not None:
-            chain.append(user)
-        calls = [flow.value(var) for var in chain]
-        ops = [op_name(call) for call in calls]
-        if len(flow.users[x]) == 2 and x.same_as(hardswish_input(calls[-1], flow)):
-            return Match("hardswish", tuple(chain))
-        unary = [all(map(is_constant, operands(call)[1:])) for call in calls]
-        if len(flow.users[x]) == 1 and ops[0] in ACTIVATIONS and unary[0]:
-            return Match(ops[0], (first,))
-        if len(flow.users[x]) == 1 and ops[:3] == ["multiply", "add", "clip"] and all(unary[:3]):
-            return Match("hardsigmoid", tuple(chain[:3]))
-    return None
+    users = flow.users[layer]
+    alone = len(users) == 1 and layer not in flow.outputs
+    bias = bias_of(flow.value(users[0]), flow) if alone else None
+    return (layer, None) if bias is None else (users[0], bias)

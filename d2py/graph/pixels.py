@@ -5,6 +5,7 @@ from tvm import relax
 
 from d2py.data import InputSpec
 from d2py.errors import InputError
+from d2py.graph.checks import check_module
 from d2py.graph.ir import const, dtype_of, shape_of
 from d2py.graph.names import input_names
 from d2py.graph.rewrite import Rewriter
@@ -17,6 +18,7 @@ def fold_input(mod: tvm.IRModule, spec: InputSpec) -> tvm.IRModule:
     it become part of the module, where `d2py.build` fuses them. `spec.name` says which of several
     inputs is the image. Taught in :doc:`/doc/yolo/preprocessing`.
     """
+    check_module(mod)
     names, params = input_names(mod), list(mod["main"].params)
     if len(names) > 1 and spec.name not in names:
         raise InputError(f"The module has no input {spec.name!r}. Give the spec one of {names}.")

@@ -58,10 +58,11 @@ def scaled_weights(layer: relax.Call, scale: np.ndarray, side: str) -> relax.Exp
 
 
 def fold_after(call: relax.Call, graph: Rewriter, scales: bool = True) -> relax.Expr | None:
-    """(layer(x, w) + b) * s + t = layer(x, w * s) + (b * s + t), for s and t per channel."""
+    """(layer(x, w) + b) * s + t = layer(x, w * s) + (b * s + t), channel by channel."""
     step = as_affine(call)
     if step is None or not graph.has_one_user(step.x):
         return None
+    # Find the layer, which may be behind its bias.
     before = graph.value(step.x)
     bias = bias_of(before, graph)
     result = step.x if bias is None else before.args[0]
@@ -69,31 +70,38 @@ def fold_after(call: relax.Call, graph: Rewriter, scales: bool = True) -> relax.
     axis = channel_axis(layer)
     if axis is None or not graph.has_one_user(result):
         return None
-    scale, shift = (per_channel(c, shape_of(call), axis) for c in (step.scale, step.shift))
+    scale = per_channel(step.scale, shape_of(call), axis)
+    shift = per_channel(step.shift, shape_of(call), axis)
     if scale is None or shift is None:
         return None
+
     if (scale != 1).any():
-        if not scales or not is_constant(layer.args[1]):
+        if not (scales and _has_own_weights(layer)):
             return None
-        result = with_operands(layer, layer.args[0], scaled_weights(layer, scale, "output"))
+        weights = scaled_weights(layer, scale, "output")
+        result = with_operands(layer, layer.args[0], weights)
     total = shift if bias is None else bias * scale + shift
     if op_name(layer) != "matmul":
         total = total.reshape(1, -1, *[1] * (call.ty.ndim - 2))
     biased = relax.op.add(result, const(total, dtype_of(call)))
     if bias is None and op_name(call) == "add":
         return biased
-    return named(
-        biased, *layer_names(layer), *layer_names(before), *layer_names(graph.old.value(graph.var))
-    )
+    merged = (layer, before, graph.old.value(graph.var))
+    return named(biased, *(name for part in merged for name in layer_names(part)))
 
 
 def fold_before(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     """layer(x * s, w) = layer(x, w * s), for s per channel. A shift would change the padding."""
-    data, weights = call.args
+    data = call.args[0]
     axis, step = channel_axis(call), as_affine(graph.value(data))
     if axis is None or step is None or step.shift.any():
         return None
     scale = per_channel(step.scale, shape_of(data), axis)
-    if scale is None or not is_constant(weights) or not graph.has_one_user(data):
+    if scale is None or not _has_own_weights(call) or not graph.has_one_user(data):
         return None
     return with_operands(call, step.x, scaled_weights(call, scale, "input"))
+
+
+def _has_own_weights(layer: relax.Call) -> bool:
+    """Whether the weights are a constant of the result's precision, and so can take a scale."""
+    return is_constant(layer.args[1]) and dtype_of(layer.args[1]) == dtype_of(layer)

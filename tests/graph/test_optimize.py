@@ -178,7 +178,7 @@ SPELLINGS = [
 
 
 @pytest.mark.parametrize(("spelling", "reference", "form"), SPELLINGS)
-def test_equal_activations_get_one_form_and_leave_their_layers_alone(spelling, reference, form):
+def test_equal_activations_get_one_form_and_keep_it_between_layers(spelling, reference, form):
     result = check(module(lambda x, emit: spelling(x)), reference(torch.tensor(X)))
     assert operators(result) == form
 
@@ -186,11 +186,11 @@ def test_equal_activations_get_one_form_and_leave_their_layers_alone(spelling, r
         w = c(np.eye(4).reshape(4, 4, 1, 1))
         return op.nn.conv2d(spelling(emit(op.nn.conv2d(x, w) + c(np.ones((4, 1, 1))))), w)
 
-    flow = Dataflow(check(module(between_layers), reference(torch.tensor(X + 1)))["main"])
-    biased, bias = patterns.bias_after(flow, next(iter(flow.values)))
-    kind = "hardswish" if form == HARDSWISH else form[-1]
-    assert bias.shape == (4,)
-    assert patterns.activation_after(flow, biased).kind == kind
+    result = check(module(between_layers), reference(torch.tensor(X + 1)))
+    rest = ["clip"] if reference is F.hardsigmoid else form  # its slope moves into the weights
+    assert operators(result) == ["nn.conv2d", "add", *rest, "nn.conv2d"]
+    flow = Dataflow(result["main"])
+    assert patterns.bias_after(flow, next(iter(flow.values)))[1].shape == (4,)
 
 
 @given(*[st.sampled_from(v) for v in ([1, 0.2, 1 / 6, -1], [0, 0.5, 3], [1, 6], [1, 1 / 6, -1])])
@@ -276,6 +276,18 @@ def test_a_folded_layer_keeps_its_name():
     names = [layer_names(value) for _, value in bindings(result["main"]) if op_name(value)]
     assert names == [("stem/Conv",), ("stem/Conv", "stem/Norm"), ("stem/Mul",)]
     assert layers(result)["stem/Norm"].same_as(layers(result)["stem/Conv"])
+
+
+def test_what_is_no_static_module_is_refused():
+    with pytest.raises(d2py.Error, match="got a str"):
+        d2py.optimize("model.onnx")
+    with pytest.raises(d2py.Error, match="only known at run time"):
+        d2py.optimize(module(lambda x, emit: op.abs(x), (tvm.te.var("n", "int64"), 3)))
+
+
+def test_a_concat_of_a_whole_split_keeps_its_answer():
+    mod = module(lambda x, emit: op.concat(emit(op.split(x, 2, axis=1)), axis=0))
+    check(mod, np.concatenate(np.split(X, 2, axis=1)))
 
 
 def test_calls_of_other_functions_stay():
