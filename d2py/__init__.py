@@ -44,6 +44,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("data", "vision", *_HOMES.values()):
+        return import_module(f"d2py.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'd2py' has no attribute {name!r}")
     return getattr(import_module(f"d2py.{_HOMES[name]}"), name)

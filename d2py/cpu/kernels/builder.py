@@ -98,8 +98,9 @@ class Kernel:
         """Mutable vectors. LLVM keeps them in registers as long as constants index them."""
         dtype = vector_type(element, lanes)
         buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
-        # Without this, TVM takes anything over a kilobyte from the heap.
-        self.emit(tirx.AllocBuffer(buffer, annotations={"disable_lower_builtin": True}))
+        # Without this, TVM takes the buffer from the heap.
+        on_the_stack = {"disable_lower_builtin": tirx.const(True)}
+        self.emit(tirx.AllocBuffer(buffer, annotations=on_the_stack))
         return buffer
 
     def set(self, registers: tirx.Buffer, slot: Index, value: Expr) -> None:
