@@ -42,7 +42,7 @@ def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if count > 0 and all(schedule.get(loop).kind == tirx.ForKind.SERIAL for loop in loops):
             with suppress(s_tir.ScheduleError):  # TVM checks that it is safe; if not, one thread
                 schedule.parallel(schedule.fuse(*loops[:count]))
-    return schedule.mod["main"]
+    return func.with_body(schedule.mod["main"].body)
 
 
 def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:
@@ -66,5 +66,7 @@ def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Execut
             rest[gv] = relax.ExternFunc(gv.name_hint)
         elif isinstance(func, tirx.PrimFunc):
             rest[gv] = _threaded(func)
+    # With no kernel of its own, the executable would get a C stub, and need a C compiler to run.
+    rest["nothing"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
     rest = rest.with_attr("external_mods", [*(mod.attrs.get("external_mods") or []), *libraries])
     return tvm.compile(rest, target)
