@@ -1,18 +1,24 @@
 """A built model: NumPy arrays in, NumPy arrays out."""
 
+import os
+import re
 import threading
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm.runtime.vm import VirtualMachine, VMInstrumentReturnKind
 
 from d2py.errors import InputError, UnsupportedError
+from d2py.runtime.container import seal, unseal
 from d2py.runtime.host import CPU, host_cpu
+from d2py.runtime.library import link, open_library
+from d2py.runtime.native import TVM_VERSION, release_unused_memory, start_machine, tvm_ffi
 from d2py.runtime.threads import check_threads, usable_cores, use_threads
+from d2py.utils.file import atomic_write
 
 
 class TensorSpec(NamedTuple):
@@ -39,7 +45,7 @@ class Model:
 
     def __init__(
         self,
-        executable: tvm.runtime.Executable,
+        executable: Any,
         inputs: Sequence[TensorSpec],
         outputs: Sequence[TensorSpec],
         cpu: CPU,
@@ -47,13 +53,15 @@ class Model:
         kernels: Sequence[tuple[str, str]] = (),
     ) -> None:
         check_threads(threads)
-        self.executable = executable
+        self.executable = executable  # TVM's VMExecutable; after `load`, its runtime module
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.cpu = cpu
         self.requested_threads = threads
         self.threads = min(int(threads or len(usable_cores())), len(usable_cores()))
         self.kernels = tuple(kernels)  # (layer, kernel) for each call that `main` makes, in order
         self._caller = threading.local()
+        self._origin: tuple[Path, bytes] | None = None  # after `load`: the file and its checksum
+        weakref.finalize(self, release_unused_memory)  # or TVM's pool would keep its workspace
 
     def __call__(self, /, *arrays: np.ndarray, **named: np.ndarray) -> tuple[np.ndarray, ...]:
         """Runs the model. The results are the caller's: no later call touches them."""
@@ -83,15 +91,60 @@ class Model:
         def stamp(_: object, symbol: str, *__: object) -> int:
             if symbol in kernels:  # called before and after each kernel
                 stamps.append(perf_counter())
-            return VMInstrumentReturnKind.NO_OP
+            return 0  # do not skip the call
 
-        machine.set_instrument(stamp)
+        machine["set_instrument"](stamp)
         use_threads(self.threads)
         runs = 21
         for _ in range(runs):
             machine["main"](*tensors)
         seconds = np.median(np.diff(np.reshape(stamps, (runs, len(self.kernels), 2))), axis=0)
         return [KernelTime(*k, float(s)) for k, (s,) in zip(self.kernels, seconds, strict=True)]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one file, a shared library. Taught in :doc:`/doc/deploy/save-load`."""
+        with atomic_write(path) as draft:
+            if self._origin:  # TVM cannot export a library that it has loaded
+                origin, expected = self._origin
+                description, checksum = unseal(origin, draft)
+                if checksum != expected:
+                    raise InputError(f"{origin} has changed since this model was loaded from it.")
+            else:
+                description = {
+                    "inputs": [spec._asdict() for spec in self.inputs],
+                    "outputs": [spec._asdict() for spec in self.outputs],
+                    "architecture": self.cpu.architecture,
+                    "features": sorted(self.cpu.features),
+                    "tvm": TVM_VERSION,
+                    "threads": self.requested_threads and int(self.requested_threads),
+                    "kernels": self.kernels,
+                }
+                link(self.executable, self.cpu.architecture, draft)
+            seal(draft, description)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], threads: int | None = None) -> Self:
+        """Opens a saved model, which is native code: load only files that you trust.
+
+        `threads` defaults to what `build` was given. Taught in :doc:`/doc/deploy/save-load`.
+        """
+        check_threads(threads)
+        # The system maps a library and remembers its name. With a copy, the file is free to change.
+        with TemporaryDirectory(prefix="d2py-", ignore_cleanup_errors=True) as folder:
+            library = Path(folder, "model.so")
+            description, checksum = unseal(path, library)
+            cpu = CPU(description["architecture"], frozenset(description["features"]))
+            _check_cpu(str(path), cpu, "Build it again on this machine, or with its `target`")
+            _check_tvm(str(path), description["tvm"])
+            executable = open_library(library)
+        inputs, outputs = (
+            [TensorSpec(t["name"], tuple(t["shape"]), t["dtype"]) for t in description[side]]
+            for side in ("inputs", "outputs")
+        )
+        kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
+        model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
+        model._origin = Path(path).absolute(), checksum
+        return model
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -100,13 +153,9 @@ class Model:
         )
         return f"Model({inputs} -> {outputs})"
 
-    def _start(self) -> VirtualMachine:
-        if missing := host_cpu().lacks(self.cpu):
-            raise UnsupportedError(
-                f"This model was built for another CPU: this one lacks {', '.join(missing)}. "
-                "Save it and run it there, or build it again without `target`."
-            )
-        return VirtualMachine(self.executable, tvm.cpu())
+    def _start(self) -> tvm_ffi.Module:
+        _check_cpu("This model", self.cpu, "Save it and run it there, or build it without `target`")
+        return start_machine(self.executable)
 
     def _tensors(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[tvm_ffi.Tensor]:
         names = [spec.name for spec in self.inputs]
@@ -117,6 +166,22 @@ class Model:
             )
         given = [*arrays, *(named[name] for name in names[len(arrays) :])]
         return [_tensor(spec, array) for spec, array in zip(self.inputs, given, strict=True)]
+
+
+def _check_cpu(subject: str, needed: CPU, advice: str) -> None:
+    if missing := host_cpu().lacks(needed):
+        raise UnsupportedError(
+            f"{subject} was built for another CPU: this one lacks {', '.join(missing)}. {advice}."
+        )
+
+
+def _check_tvm(subject: str, needed: str) -> None:
+    """A later TVM runs an earlier one's models, but not the other way round."""
+    has, needs = ([int(n) for n in re.findall(r"\d+", v)[:2]] for v in (TVM_VERSION, needed))
+    if has < needs:
+        raise UnsupportedError(
+            f"{subject} needs TVM {needed} or later, and this is {TVM_VERSION}. Upgrade d2py."
+        )
 
 
 def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:

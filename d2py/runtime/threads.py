@@ -4,9 +4,8 @@ import os
 import threading
 from numbers import Integral
 
-import tvm_ffi
-
 from d2py.errors import InputError
+from d2py.runtime.native import tvm_ffi
 
 _SHARE_ALL_CORES = -3  # TVM's affinity mode that pins no worker, so that callers do not collide
 _caller = threading.local()

@@ -1,0 +1,78 @@
+"""From TVM's executable to a shared library, and back."""
+
+import mmap
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from d2py.errors import InputError, UnsupportedError
+from d2py.runtime.host import host_cpu
+from d2py.runtime.native import tvm_ffi
+
+# The functions that TVM's runtime library brings to every process that loads a model.
+_RUNTIME_FUNCTIONS = ("vm.builtin.", "tvm.contrib.sort.")
+# In the library, TVM writes this key, the size of the bytecode and weights, and then those.
+_BYTECODE = re.compile(rb"\x12\0{7}relax\.VMExecutable(.{8})", re.DOTALL)
+
+
+def link(executable: Any, architecture: str, library: Path) -> None:
+    """Links the executable into a shared library that needs nothing but TVM's runtime."""
+    compiler = _compiler(architecture)
+    try:
+        executable.export_library(library, cc=compiler)
+    except RuntimeError as error:
+        raise UnsupportedError(f"{compiler} could not link the model. {error}") from error
+    if foreign := _foreign_functions(executable, library):
+        raise UnsupportedError(
+            f"The model cannot be saved: it calls {', '.join(foreign)}, which is registered in "
+            "this process and is no part of TVM's runtime. Build it from operators and kernels "
+            "only; for a simulated accelerator, build the module from before to_simulator."
+        )
+
+
+def open_library(library: Path) -> tvm_ffi.Module:
+    """Loads a private copy of a model's library, and then empties the copy of its weights."""
+    try:
+        executable = tvm_ffi.load_module(library, keep_module_alive=False)
+    except RuntimeError as error:
+        raise InputError(
+            "The system refused the model's code. It must be built for this operating system, "
+            f"and TMPDIR must be a folder that allows execution. {error}"
+        ) from error
+    # TVM has copied the weights into tensors. Where the system can, free the pages they came from.
+    with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
+        start, size = next((m.end(), m[1]) for m in _BYTECODE.finditer(pages))
+        first, end = -(-start // mmap.PAGESIZE), start + int.from_bytes(size, "little")
+        if (count := end // mmap.PAGESIZE - first) > 0:
+            with suppress(AttributeError, OSError):
+                pages.madvise(mmap.MADV_REMOVE, first * mmap.PAGESIZE, count * mmap.PAGESIZE)
+    return executable
+
+
+def _compiler(architecture: str) -> str:
+    from tvm.support.cc import get_cc  # only saving needs the whole of TVM
+
+    compiler, package = get_cc() or "g++", "g++"
+    if architecture != host_cpu().architecture:
+        compiler = f"{architecture}-linux-gnu-g++"
+        package = f"g++-{architecture.replace('_', '-')}-linux-gnu"
+    if not shutil.which(compiler):
+        raise UnsupportedError(
+            f"Saving a model for {architecture} needs a C++ compiler to link it, and {compiler} "
+            f"was not found. Install it. On Debian or Ubuntu: sudo apt install {package}"
+        )
+    return compiler
+
+
+def _foreign_functions(executable: Any, library: Path) -> list[str]:
+    """What the bytecode or a kernel looks up by name, and another process would not find."""
+    names = set(re.findall(r"^ +call +(\S+)", executable.as_text(), re.MULTILINE))
+    names |= {name.decode() for name in re.findall(rb"\.tvm_func\.([^\0]+)", library.read_bytes())}
+    return sorted(
+        name
+        for name in names
+        if not name.startswith(_RUNTIME_FUNCTIONS)
+        and tvm_ffi.get_global_func(name, allow_missing=True) is not None
+    )
