@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import logging
+import pickle
 import warnings
 import zipfile
 from ast import literal_eval
@@ -21,7 +22,7 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.torchscript_exporter.registration import registry
 from torch.utils import _pytree as pytree
 
-from d2py.errors import Error, InputError, UnsupportedError
+from d2py.errors import InputError, UnsupportedError
 from d2py.frontend.reference import run_onnx, summary
 from d2py.frontend.tidy import Shapes, as_shape, dynamic_axis_error, name_nodes
 
@@ -35,36 +36,35 @@ def read(path: Path, scripted: bool) -> torch.jit.ScriptModule | ExportedProgram
         with _quiet(), path.open("rb") as file:
             if scripted:
                 return torch.jit.load(file, "cpu")
-            _refuse_pickles(path)
-            return torch.export.load(file)
-    except Error:
-        raise
+            if _holds_only_tensors(path):
+                return torch.export.load(file)
     except Exception as error:
         raise InputError(
             f"PyTorch cannot read {path}: {summary(error)}. Export it again, with this version."
         ) from error
+    raise InputError(
+        f"{path} holds pickled objects or compiled code, which d2py never opens. "
+        "If you trust it, pass torch.export.load(path)."
+    )
 
 
-def _refuse_pickles(path: Path) -> None:
-    """`torch.export.load` unpickles whatever is not a plain tensor."""
+def _holds_only_tensors(path: Path) -> bool:
+    """Whether a `.pt2` file can do without the unpickling that `torch.export.load` falls back on."""
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
-            if "/data/sample_inputs/" in name and (data := archive.read(name)):
-                torch.load(io.BytesIO(data), "cpu", weights_only=True)
+            if "/data/sample_inputs/" in name:
+                try:
+                    if data := archive.read(name):
+                        torch.load(io.BytesIO(data), weights_only=True)
+                except pickle.UnpicklingError:
+                    return False
             elif name.endswith("_config.json"):
-                entries = json.loads(archive.read(name))["config"].values()
-                if all(
-                    not e["use_pickle"] and e["path_name"].startswith(("weight_", "tensor_"))
-                    for e in entries
-                ):
-                    continue
-            if name.endswith(("_config.json", ".so")) or (
-                name.endswith(".pt") and "/data/sample_inputs/" not in name
-            ):
-                raise InputError(
-                    f"{path} holds pickled objects or compiled code, which d2py never opens. If you "
-                    "trust it, pass torch.export.load(path)."
-                )
+                for entry in json.loads(archive.read(name))["config"].values():
+                    if entry["use_pickle"] or "_obj_" in entry["path_name"]:
+                        return False
+            elif name.endswith(".pt") or "/aotinductor/" in name:
+                return False
+    return True
 
 
 def export(source: torch.nn.Module | ExportedProgram, shapes: Shapes) -> onnx.ModelProto:
@@ -276,7 +276,8 @@ class _Program(torch.nn.Module):
 
     def examples(self, shapes: Shapes) -> Shapes:
         """An example of each input, under the name and in the shape that `shapes` may give it."""
-        nodes = [n for n in self.inner.graph.find_nodes(op="placeholder") if _is_tensor(n)]
+        graph, names = self.program.graph, self.program.graph_signature.user_inputs
+        nodes = [n for n in graph.find_nodes(op="placeholder") if n.name in names and _is_tensor(n)]
         if shapes and len(shapes) != len(nodes):
             raise InputError(f"In `shapes`, give all of the inputs {nodes}, in that order.")
         examples = {}
