@@ -32,7 +32,8 @@ tirx.register_tir_pipeline("d2py", _kernel_pipeline)
 
 def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The generic schedule: threads share the leading loops of each stage that has no sum there."""
-    if not isinstance(func.body, s_tir.SBlockRealize) or func.attrs.get("tirx.is_scheduled"):
+    has_stages = isinstance(func.body, s_tir.SBlockRealize) and func.body.block.name_hint == "root"
+    if not has_stages or func.attrs.get("tirx.is_scheduled"):
         return func
     schedule = s_tir.Schedule(func)
     for block in schedule.get_child_blocks(schedule.get_sblock("root")):

@@ -89,7 +89,7 @@ def family_of(call: relax.Expr, flow: Dataflow) -> Family:
 def _is_widening(call: relax.Expr) -> bool:
     """Whether each reader had better compute `call` itself than read four times the bytes."""
     widens = op_name(call) in ("dequantize", "astype") and dtype_of(call.args[0]) in BYTES
-    return widens and is_elementwise(call) and all(map(is_constant, call.args[1:]))
+    return widens and is_elementwise(call)
 
 
 def fuse(flow: Dataflow) -> list[Group]:
@@ -114,8 +114,7 @@ def fuse(flow: Dataflow) -> list[Group]:
             if family != "pointwise":
                 group.family, group.anchor = family, var
             for operand in _reads(call, family, flow):
-                source = flow.value(operand)
-                if _takes_on_the_fly(call, family, operand, source):
+                if _takes_on_the_fly(call, family, flow.value(operand)):
                     readers[operand].append(group)
                 else:
                     in_memory.add(operand)
@@ -134,12 +133,8 @@ def _reads(call: relax.Expr, family: Family, flow: Dataflow) -> list[relax.Expr]
     return operands(call)
 
 
-def _takes_on_the_fly(
-    call: relax.Expr, family: Family, operand: relax.Expr, source: relax.Expr
-) -> bool:
-    """Whether `call`'s kernel can compute this operand as it goes."""
+def _takes_on_the_fly(call: relax.Expr, family: Family, source: relax.Expr) -> bool:
+    """Whether `call`'s kernel can compute the operand `source` as it goes."""
     if family != "pointwise":
         return family == "rows" and _is_widening(source)
-    if is_selection(call):
-        return is_selection(source)
-    return op_name(call) not in ("quantize", "dequantize") or operand.same_as(call.args[0])
+    return is_selection(source) or not is_selection(call)

@@ -53,7 +53,7 @@ def _grid(call: relax.Expr, kind: str) -> Grid | None:
     if op_name(call) != kind or not is_elementwise(call) or not shape_of(call):
         return None
     whole = call if kind == "quantize" else call.args[0]
-    if dtype_of(whole) not in BYTES or not all(is_constant(arg) for arg in call.args[1:]):
+    if dtype_of(whole) not in BYTES:
         return None
     scale, zero = np.broadcast_arrays(*(array_of(arg).ravel() for arg in call.args[1:]))
     return Grid(scale, zero, call.attrs.axis % len(shape_of(call))) if scale.min() > 0 else None

@@ -165,7 +165,9 @@ class Schedule:
     def _epilogue(self, order: Sequence[int] | None) -> Formula:
         """The group's elementwise work, bound for the group's place in memory."""
         group = self.group
-        made = formula(group.result, group.calls, self.view, group.anchor)
+        # Only after an integer layer: a float layer's result may be asked to round exactly.
+        rough = dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"
+        made = formula(group.result, group.calls, self.view, group.anchor, rough)
         if order is None:
             order, vector_axis = (
                 made.main_input.order if made.inputs else range(len(made.shape)),
@@ -174,9 +176,7 @@ class Schedule:
         else:
             vector_axis = order[-1] if order else None
         home = self.views[group.result] = self.placement.home(group.result, order, vector_axis)
-        # Only after an integer layer: a float layer's result may be asked to round exactly.
-        rough = home.dtype in BYTES and dtype_of(group.head) == "int32"
-        return replace(made, outputs=[home], rough=rough)
+        return replace(made, outputs=[home])
 
     def _weights(self, expr: relax.Expr, order: Sequence[int]) -> View:
         view = self.view(expr)

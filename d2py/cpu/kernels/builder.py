@@ -57,6 +57,11 @@ def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), list(lanes))
 
 
+def index_of(value: Index) -> Expr:
+    """Addresses are 64-bit, like pointers: LLVM then folds a tile's offsets into its loads."""
+    return tirx.const(0, "int64") + value
+
+
 def tile_start(tile: Index, size: int, extent: int) -> Index:
     """Where a tile begins. The last one steps back to fit and computes some results twice, which
     is harmless, and saves a second copy of the kernel for the remainder."""
@@ -111,11 +116,11 @@ class Kernel:
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
-        variable = tirx.Var(name, "int32")
+        variable = tirx.Var(name, "int64")
         self._blocks.append([])
         yield variable
         body = tirx.stmt_seq(*self._blocks.pop())
-        self.emit(tirx.For(variable, 0, extent, kind, body))
+        self.emit(tirx.For(variable, index_of(0), index_of(extent), kind, body))
 
     @contextmanager
     def loops(self, extents: Sequence[int], name: str) -> Iterator[list[Index]]:

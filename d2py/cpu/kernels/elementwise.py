@@ -54,20 +54,27 @@ def _gelu_tanh(at: Site, x: Expr) -> Expr:
     return vm.over_one_plus_exp(at.k, x, inner, at.rough)
 
 
+def grid_constants(
+    call: relax.Call, scale: np.ndarray, zero: np.ndarray, rough: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The two constants of a `quantize` or a `dequantize`, as the functions below want them."""
+    if op_name(call) == "dequantize":
+        return scale, (-zero.astype("float32") * scale if rough else zero.astype("int32"))
+    zero = zero.astype("float32")
+    return (1 / scale, zero + np.float32(vm.ROUNDER)) if rough else (scale, zero)
+
+
 def _quantize(at: Site, x: Expr, scale: Expr, zero: Expr) -> Expr:
-    dtype = dtype_of(at.call)
-    zero = cast(zero, "float32")
-    if at.rough:  # one multiply-add, which may round a tie the other way
-        rounded = x * (like(x, 1) / scale) + (zero + like(x, vm.ROUNDER))
-    else:
-        rounded = at.k.let(x / scale + like(x, vm.ROUNDER)) + zero
-    limits = np.iinfo(dtype)
-    clamped = vm.clamp(rounded, vm.ROUNDER + limits.min, vm.ROUNDER + limits.max)
-    return cast(bits_as(clamped, "int32"), dtype)
+    # The rough form is one multiply-add, which may round a tie the other way.
+    rounded = x * scale + zero if at.rough else at.k.let(x / scale + like(x, vm.ROUNDER)) + zero
+    limits = np.iinfo(dtype_of(at.call))
+    clamped = vm.clamp(at.k.let(rounded), vm.ROUNDER + limits.min, vm.ROUNDER + limits.max)
+    return cast(bits_as(at.k.let(clamped), "int32"), dtype_of(at.call))
 
 
-def _dequantize(_: Site, q: Expr, scale: Expr, zero: Expr) -> Expr:
-    return cast(cast(q, "int32") - cast(zero, "int32"), "float32") * scale
+def _dequantize(at: Site, q: Expr, scale: Expr, zero: Expr) -> Expr:
+    q = cast(q, "int32")
+    return cast(q, "float32") * scale + zero if at.rough else cast(q - zero, "float32") * scale
 
 
 #: For any element type.
@@ -142,7 +149,7 @@ def is_elementwise(call: relax.Expr) -> bool:
     if op in ("quantize", "dequantize"):
         real, whole = (dtypes[0], dtype_of(call))[:: 1 if op == "quantize" else -1]
         narrow = whole.endswith(("int8", "int16")) or (op, whole) == ("dequantize", "int32")
-        per_axis = all(len(shape_of(parameter)) <= 1 for parameter in call.args[1:])
+        per_axis = all(is_constant(vector) and len(shape_of(vector)) <= 1 for vector in call.args[1:])
         return real == dtypes[1] == "float32" and narrow and per_axis
     if op in FUNCTIONS:
         return set(dtypes) == {"float32"}

@@ -8,8 +8,8 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Index, Kernel, cast, lanes_of, splat
-from d2py.cpu.kernels.elementwise import OPERATORS, Site, is_lookup, is_selection
+from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, lanes_of, splat
+from d2py.cpu.kernels.elementwise import OPERATORS, Site, grid_constants, is_lookup, is_selection
 from d2py.cpu.kernels.vector_math import clamp
 from d2py.cpu.views import View, along
 from d2py.graph.ir import array_of, dtype_of, is_constant, op_name, operands, shape_of
@@ -118,8 +118,8 @@ class Formula:
         if lanes == 1 or not any(offset.strides[-1] for offset in offsets):
             address += sum(k.load(offset, index) for offset in offsets)
             return k.read(view, address, lanes, view.strides[-1])
-        addresses = tirx.Ramp(address, view.strides[-1], lanes)
-        return k.read(view, sum((k.load(offset, index, lanes) for offset in offsets), addresses))
+        addresses = tirx.Ramp(index_of(address), view.strides[-1], lanes)
+        return k.read(view, sum((cast(k.load(o, index, lanes), "int64") for o in offsets), addresses))
 
     def _apply(self, k: Kernel, term: Apply, values: list[Expr]) -> Expr:
         if term.table is not None:
@@ -135,6 +135,7 @@ def formula(
     calls: Mapping[relax.Var, relax.Call],
     view_of: Callable[[relax.Expr], View],
     computed: relax.Var | None = None,
+    rough: bool = False,
 ) -> Formula:
     """The formula for `result` in terms of `calls`. The variable `computed` is the kernel's own
     value, and any other operand is read from memory."""
@@ -177,8 +178,9 @@ def formula(
             return Apply(call, (term(call.args[1]),), view_of(call.args[0]))
         if op_name(call) in ("quantize", "dequantize"):
             per_axis = along(call.attrs.axis, len(shape_of(var)))
-            vectors = [place(view_of(vector).reshape(per_axis)) for vector in call.args[1:]]
-            return Apply(call, (term(call.args[0]), *(add(Load(v)) for v in vectors)))
+            scale, zero = (array_of(vector).reshape(per_axis) for vector in call.args[1:])
+            vectors = [View.of(v) for v in grid_constants(call, scale, zero, rough)]
+            return Apply(call, (term(call.args[0]), *(add(Load(place(v))) for v in vectors)))
         return Apply(call, tuple(term(operand) for operand in operands(call)))
 
     def term(var: relax.Expr) -> int:
@@ -187,4 +189,4 @@ def formula(
         return known[var]
 
     term(result)
-    return Formula(shape, terms, inputs)
+    return Formula(shape, terms, inputs, rough=rough)

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Kernel, bits_as, like
+from d2py.cpu.kernels.builder import Kernel, bits_as, lanes_of, like
 
 # A float32 this large has no fraction bits: adding it rounds, and leaves an integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -26,15 +26,15 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
-def _exp_series(degree: int, reach: float) -> list[float]:
-    """A polynomial for exp within `reach` of 0, that is exactly 1 at 0."""
-    x = np.cos(np.pi * (np.arange(64) + 0.5) / 64) * reach
-    powers = x[:, None] ** np.arange(1, degree + 1) / np.exp(x)[:, None]
-    return [1.0, *np.linalg.lstsq(powers, 1 - np.exp(-x))[0]]
+def _series(base: float, degree: int, low: float, high: float) -> list[float]:
+    """A polynomial with a small relative error for base**x, that is exactly 1 at 0."""
+    x = low + (high - low) * (1 + np.cos(np.pi * (np.arange(64) + 0.5) / 64)) / 2
+    powers = x[:, None] ** np.arange(1, degree + 1) / base ** x[:, None]
+    return [1.0, *np.linalg.lstsq(powers, 1 - base**-x)[0]]
 
 
-_EXP = _exp_series(5, math.log(2) / 2)  # relative error 1e-7
-_ROUGH_EXP = _exp_series(2, math.log(2) / 2)  # 2e-3
+_EXP = _series(math.e, 5, -math.log(2) / 2, math.log(2) / 2)  # within 1e-7
+_ROUGH_EXP2, _ROUGH_CENTRED_EXP2 = _series(2.0, 2, 0, 1), _series(2.0, 2, -0.5, 0.5)  # 3e-3
 
 
 def exp(k: Kernel, x: Expr) -> Expr:
@@ -52,17 +52,29 @@ def exp(k: Kernel, x: Expr) -> Expr:
 def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
     """numerator / (1 + exp(-x)), the heart of sigmoid, SiLU and GELU.
 
-    A `rough` sigmoid is within 5e-4, an eighth of the step of an 8-bit result.
+    A `rough` sigmoid is within 7e-4, a fifth of the step of an 8-bit result.
     """
     if not rough:
         return numerator / (exp(k, x * like(x, -1)) + like(x, 1))
-    t = k.let(clamp(x * like(x, -1 / math.log(2)), -100, 100))
+    t = k.let(x * like(x, -1 / math.log(2)))
+    if "avx512f" in k.isa.features and lanes_of(x) == k.isa.lanes:
+        # AVX-512 splits off a fraction, scales by a power of two, and inverts in one step each.
+        fraction = _avx512(k, "mask.reduce.ps", t, tirx.const(9), rounding=True)  # t - floor(t)
+        series = k.let(polynomial(fraction, _ROUGH_EXP2))
+        total = k.let(_avx512(k, "mask.scalef.ps", series, t, rounding=True) + like(x, 1))
+        return numerator * _avx512(k, "rcp14.ps", total, rounding=False)
+    t = k.let(clamp(t, -100, 100))
     rounded = k.let(t + like(x, ROUNDER + 127))
     fraction = k.let(t - (rounded - like(x, ROUNDER + 127)))
     exponent = bits_as(rounded, "int32")
     power = bits_as(exponent << like(exponent, 23), "float32")
-    series = [c * math.log(2) ** i for i, c in enumerate(_ROUGH_EXP)]
-    return numerator / (polynomial(fraction, series) * power + like(x, 1))
+    return numerator / k.let(polynomial(fraction, _ROUGH_CENTRED_EXP2) * power + like(x, 1))
+
+
+def _avx512(k: Kernel, name: str, x: Expr, *more: Expr, rounding: bool) -> Expr:
+    every_lane = [x, tirx.const(0xFFFF, "uint16"), *[tirx.const(4)] * rounding]
+    name = f"llvm.x86.avx512.{name}.512"
+    return k.let(tirx.call_llvm_pure_intrin("float32x16", name, x, *more, *every_lane))
 
 
 def tanh(k: Kernel, x: Expr) -> Expr:

@@ -6,7 +6,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Kernel, cast, like, tile_start, tiles
+from d2py.cpu.kernels.builder import Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import CHANNELS_LAST, Halo, View
 
@@ -61,7 +61,7 @@ def window(
             k.set(totals, slot, blank)
 
         def pixel(y: Expr, offset: int) -> Expr:
-            x = tirx.const(0) + column * strides[1] - padding[1] + offset
+            x = index_of(0) + column * strides[1] - padding[1] + offset
             may_leave = lefts[0] + offset < 0 or lefts[-1] + offset >= width
             inside = tirx.min(tirx.max(x, 0), width - 1) if may_leave else x
             value = cast(k.load(image, [i, y, inside, channel], lanes), dtype)
@@ -70,7 +70,7 @@ def window(
             return k.let(tirx.Select(tirx.EQ(x, inside), value, blank) if may_leave else value)
 
         with k.loop(size[0], "r") as r:
-            y = k.let(tirx.const(0) + row * strides[0] - padding[0] + r * dilation[0], "y")
+            y = k.let(index_of(0) + row * strides[0] - padding[0] + r * dilation[0], "y")
             with k.when(tirx.all(y >= 0, y < height)):
                 uses = [(slot, c) for slot in range(tile) for c in range(size[1])]
                 row_taps = [
