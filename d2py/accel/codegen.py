@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from d2py.accel.patterns import ARITHMETIC, is_integer
@@ -35,6 +36,7 @@ def to_simulator(mod: tvm.IRModule) -> tvm.IRModule:
     """A copy of a partitioned, integer-only module whose regions run on the simulator.
 
     This is TVM's `RunCodegen` pass; `d2py.build` takes the result.
+    Taught in :doc:`/doc/graph/backend`.
     """
     compilers = {func.attrs.get("Codegen") for func in regions(mod).values()} - {None}
     if not compilers:
@@ -46,7 +48,10 @@ def to_simulator(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def register(compiler: str) -> None:
-    """Makes the simulator the back end that TVM uses for the regions of `compiler`."""
+    """Makes the simulator the back end that TVM uses for the regions of `compiler`.
+
+    Taught in :doc:`/doc/graph/backend`.
+    """
 
     @tvm.register_global_func(f"relax.ext.{compiler}", override=True)
     def generate(functions: Sequence[relax.Function], options: Any, constant_names: Any) -> Any:
@@ -78,7 +83,10 @@ def _drive(text: str, *tensors: tvm.runtime.Tensor) -> None:
 
 
 def compile_region(func: relax.Function) -> Program:
-    """The simulator's program for one function of a partitioned module."""
+    """The simulator's program for one function of a partitioned module.
+
+    Taught in :doc:`/doc/graph/backend`.
+    """
     main = inline_regions(tvm.IRModule({"main": func}))["main"]
     flow, compiler = Dataflow(main), _Compiler()
     for index, param in enumerate(main.params):
@@ -176,3 +184,4 @@ class _Compiler:
 
 
 register("vta_special")
+tvm_ffi.register_error("UnsupportedError", UnsupportedError)  # it passes through TVM's C++

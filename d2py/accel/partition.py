@@ -14,6 +14,7 @@ from tvm import relax
 from d2py.accel.matching import Group, Matcher
 from d2py.accel.patterns import INTEGER_PATTERNS, PATTERNS, Pattern, is_integer
 from d2py.errors import InputError
+from d2py.graph.checks import check_module
 from d2py.graph.ir import bindings, multiply_adds, op_name
 from d2py.graph.names import layer_name
 from d2py.graph.optimize import optimize
@@ -35,6 +36,7 @@ def partition(
     joined into functions named `{compiler}_region_{number}`. Another compiler's regions stay, and
     this one's are made anew. Taught in :doc:`/doc/graph/partition`.
     """
+    check_module(mod)
     if not re.fullmatch(r"[A-Za-z_]\w*", str(compiler), re.ASCII):
         raise InputError(f"The compiler's name {compiler!r} must be letters, digits and '_' only.")
     table = None if patterns is None else [_row(row, compiler) for row in patterns]

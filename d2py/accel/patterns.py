@@ -13,7 +13,10 @@ from d2py.graph.patterns import ACTIVATIONS
 
 
 class Pattern(NamedTuple):
-    """A row of a table, with the fields of TVM's `FusionPattern`, which may stand in its place."""
+    """A row of a table, with the fields of TVM's `FusionPattern`, which may stand in its place.
+
+    Taught in :doc:`/doc/graph/partition`.
+    """
 
     name: str
     pattern: DFPattern
@@ -92,7 +95,7 @@ PATTERNS = (
     Pattern("multiply", _product()),
     Pattern("activation", call(" ".join(sorted(ACTIVATIONS)))),
     Pattern("concat", call("concat")),
-    Pattern("split", call("split")),
+    Pattern("split", call("split strided_slice")),
     Pattern("resize", call("image.resize2d")),
     Pattern("reshape", call("reshape")),
 )

@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, bindings, multiply_adds, op_name, operands
 from d2py.graph.names import input_names, layer_name, output_names
 from d2py.graph.regions import STAYED, regions
@@ -37,7 +38,10 @@ class Stayed(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """Prints as two tables; `d2py.book.partition.draw` draws it."""
+    """Prints as two tables; `d2py.book.partition.draw` draws it.
+
+    Taught in :doc:`/doc/graph/partition`.
+    """
 
     regions: list[Region]
     stayed: list[Stayed]
@@ -81,6 +85,7 @@ class Report:
 
 def report(mod: tvm.IRModule) -> Report:
     """Describes a partitioned module. Taught in :doc:`/doc/graph/partition`."""
+    check_module(mod)
     flow, functions = Dataflow(mod["main"]), regions(mod)
     reasons = json.loads(mod.attrs.get(STAYED, "{}"))
     result = Report([], [], [])

@@ -12,6 +12,7 @@ import tvm
 
 from d2py.export.operators import OPERATORS
 from d2py.export.pytorch import trace
+from d2py.export.qdq import fence_channel_scales, unshare_zero_points
 from d2py.export.quantized import linear_node
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import input_names, output_names
@@ -38,12 +39,16 @@ def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
         torch.onnx.export(
             network, examples, file, input_names=list(inputs), opset_version=OPSET, dynamo=False
         )
-    model = onnxslim.slim(onnx.load_from_string(file.getvalue()))
+    # Folds the exporter's shape arithmetic. The fusions of onnxslim trip over quantized weights.
+    model = onnx.load_from_string(file.getvalue())
+    model = onnxslim.slim(model, skip_optimizations=["graph_fusion"])
     # The exporter drops an input that nothing reads.
     del model.graph.input[:]
     for name, example in zip(inputs, examples, strict=True):
         dtype = onnx.helper.np_dtype_to_tensor_dtype(example.numpy().dtype)
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, dtype, example.shape))
+    unshare_zero_points(model.graph)
+    fence_channel_scales(model.graph)
     _name_ends(model.graph, [*input_names(mod), *output_names(mod)])
     onnx.checker.check_model(model, full_check=True)
     with atomic_write(path) as draft:

@@ -8,6 +8,7 @@ from tvm import relax
 
 from d2py.export.operators import OPERATORS, Row
 from d2py.export.tracer import Tracer, identifier
+from d2py.graph.checks import check_module
 from d2py.graph.ir import op_name
 from d2py.graph.names import input_names
 from d2py.graph.optimize import optimize
@@ -26,6 +27,7 @@ def to_torch(mod: tvm.IRModule) -> fx.GraphModule:
 
 def trace(mod: tvm.IRModule, table: Mapping[str, Row]) -> fx.GraphModule:
     """Converts each line of `mod` with its operator's row of `table`."""
+    check_module(mod)
     mod = optimize(inline_regions(mod))
     tracer = Tracer(mod["main"])
     for param, name in zip(mod["main"].params, input_names(mod), strict=True):

@@ -20,7 +20,10 @@ STAYED = "d2py.stayed"  # the module's record of why each other operator was not
 
 
 def regions(mod: tvm.IRModule) -> dict[str, relax.Function]:
-    """Every Relax function of the module but `main`, by name."""
+    """Every Relax function of the module but `main`, by name.
+
+    Taught in :doc:`/doc/graph/partition`.
+    """
     named = ((str(var.name_hint), func) for var, func in mod.functions.items())
     return {name: f for name, f in named if isinstance(f, relax.Function) and name != "main"}
 
@@ -67,7 +70,10 @@ def inline_regions(mod: tvm.IRModule, compiler: str | None = None) -> tvm.IRModu
 
 
 def region(mod: tvm.IRModule, name: str) -> tvm.IRModule:
-    """One function of a partitioned module as a module of its own, ready for `d2py.build`."""
+    """One function of a partitioned module as a module of its own, ready for `d2py.build`.
+
+    Taught in :doc:`/doc/graph/partition`.
+    """
     known = regions(mod)
     if name not in known:
         nearest = get_close_matches(str(name), known, cutoff=0)
