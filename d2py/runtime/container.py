@@ -12,8 +12,9 @@ from d2py.errors import InputError, UnsupportedError
 
 FORMAT_VERSION = 1
 MAGIC = b"d2pymodl"
-# The description's size, the format version, the SHA-256 of all before these, and the magic.
+# The description's size, the format version, the SHA-256 of all before it, and the magic.
 FOOTER = struct.Struct("<QI32s8s")
+_COVERED = struct.Struct("<QI")
 
 
 def seal(library: Path, description: dict[str, Any]) -> None:
@@ -21,7 +22,7 @@ def seal(library: Path, description: dict[str, Any]) -> None:
     text = json.dumps(description).encode()
     with library.open("r+b") as file:
         digest = hashlib.file_digest(file, "sha256")
-        digest.update(text)
+        digest.update(text + _COVERED.pack(len(text), FORMAT_VERSION))
         file.write(text + FOOTER.pack(len(text), FORMAT_VERSION, digest.digest(), MAGIC))
         file.flush()
         os.fsync(file.fileno())  # boards lose power
@@ -53,14 +54,15 @@ def _unseal(file: BinaryIO, copy: BinaryIO) -> tuple[dict[str, Any], bytes]:
             f"{FORMAT_VERSION}. Upgrade d2py."
         )
     damaged = InputError(f"{file.name} is damaged: its checksum is wrong. Copy or save it again.")
-    if text_size > end or version < 1:
+    if text_size > end:
         raise damaged
     file.seek(0)
     digest = hashlib.sha256()
     while chunk := file.read(min(end - text_size - file.tell(), 2**20)):
         digest.update(chunk)
         copy.write(chunk)
-    digest.update(text := file.read(text_size))
+    text = file.read(text_size)
+    digest.update(text + _COVERED.pack(text_size, version))
     if digest.digest() != checksum:
         raise damaged
     return json.loads(text), checksum

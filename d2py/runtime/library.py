@@ -19,9 +19,11 @@ _BYTECODE = re.compile(rb"\x12\0{7}relax\.VMExecutable(.{8})", re.DOTALL)
 
 def link(executable: Any, architecture: str, library: Path) -> None:
     """Links the executable into a shared library that needs nothing but TVM's runtime."""
-    compiler = _compiler(architecture)
+    from tvm.support.cc import create_shared  # only saving needs the whole of TVM
+
+    compiler = find_compiler(architecture)
     try:
-        executable.export_library(library, cc=compiler)
+        executable.export_library(library, fcompile=create_shared, cc=compiler)
     except RuntimeError as error:
         raise UnsupportedError(f"{compiler} could not link the model. {error}") from error
     if foreign := _foreign_functions(executable, library):
@@ -51,8 +53,9 @@ def open_library(library: Path) -> tvm_ffi.Module:
     return executable
 
 
-def _compiler(architecture: str) -> str:
-    from tvm.support.cc import get_cc  # only saving needs the whole of TVM
+def find_compiler(architecture: str) -> str:
+    """The program that links code for this architecture."""
+    from tvm.support.cc import get_cc
 
     compiler, package = get_cc() or "g++", "g++"
     if architecture != host_cpu().architecture:

@@ -16,13 +16,19 @@ from d2py.errors import InputError, UnsupportedError
 from d2py.runtime.container import seal, unseal
 from d2py.runtime.host import CPU, host_cpu
 from d2py.runtime.library import link, open_library
-from d2py.runtime.native import TVM_VERSION, release_unused_memory, start_machine, tvm_ffi
+from d2py.runtime.native import (
+    TVM_VERSION,
+    copy_executable,
+    release_unused_memory,
+    start_machine,
+    tvm_ffi,
+)
 from d2py.runtime.threads import check_threads, usable_cores, use_threads
 from d2py.utils.file import atomic_write
 
 
 class TensorSpec(NamedTuple):
-    """The name, shape and element type of an input or an output."""
+    """An input's or output's name, shape and dtype. Taught in :doc:`/doc/deploy/save-load`."""
 
     name: str
     shape: tuple[int, ...]
@@ -61,7 +67,9 @@ class Model:
         self.kernels = tuple(kernels)  # (layer, kernel) for each call that `main` makes, in order
         self._caller = threading.local()
         self._origin: tuple[Path, bytes] | None = None  # after `load`: the file and its checksum
-        weakref.finalize(self, release_unused_memory)  # or TVM's pool would keep its workspace
+        self._running: tvm_ffi.Module | None = None
+        self._starting = threading.Lock()
+        weakref.finalize(self, _release, vars(self)).atexit = False
 
     def __call__(self, /, *arrays: np.ndarray, **named: np.ndarray) -> tuple[np.ndarray, ...]:
         """Runs the model. The results are the caller's: no later call touches them."""
@@ -143,7 +151,8 @@ class Model:
         )
         kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
         model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
-        model._origin = Path(path).absolute(), checksum
+        model._running, model._origin = executable, (Path(path).absolute(), checksum)
+        release_unused_memory()  # TVM read the weights by way of two passing copies
         return model
 
     def __repr__(self) -> str:
@@ -155,7 +164,12 @@ class Model:
 
     def _start(self) -> tvm_ffi.Module:
         _check_cpu("This model", self.cpu, "Save it and run it there, or build it without `target`")
-        return start_machine(self.executable)
+        # Starting a machine writes to its executable, which is not thread-safe, and after which
+        # TVM would log a warning for each weight whenever the model is saved or loaded.
+        with self._starting:
+            if self._running is None:
+                self._running = copy_executable(self.executable.jit())
+            return start_machine(self._running)
 
     def _tensors(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[tvm_ffi.Tensor]:
         names = [spec.name for spec in self.inputs]
@@ -166,6 +180,11 @@ class Model:
             )
         given = [*arrays, *(named[name] for name in names[len(arrays) :])]
         return [_tensor(spec, array) for spec, array in zip(self.inputs, given, strict=True)]
+
+
+def _release(attributes: dict[str, Any]) -> None:
+    attributes.clear()
+    release_unused_memory()
 
 
 def _check_cpu(subject: str, needed: CPU, advice: str) -> None:
@@ -185,7 +204,10 @@ def _check_tvm(subject: str, needed: str) -> None:
 
 
 def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:
-    array = np.asarray(given)
+    try:
+        array = np.asarray(given)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"Input {spec.name!r} is no array: {error}") from error
     if array.dtype != spec.dtype:
         raise InputError(
             f"Input {spec.name!r} must be an array of {spec.dtype}, but got a "

@@ -1,7 +1,11 @@
 """TVM's runtime library, without the rest of TVM: `import tvm` would also load the compiler."""
 
+import ctypes
 import sys
+from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 # tvm_ffi imports PyTorch if it can, which costs a second and half a gigabyte.
 _hide_torch = "torch" not in sys.modules
@@ -13,10 +17,10 @@ finally:
     if _hide_torch:
         del sys.modules["torch"]
 
-tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", "tvm_runtime", "RTLD_GLOBAL")
+for _library in ("tvm_runtime", "tvm_runtime_extra"):  # the second one sorts
+    tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", _library, "RTLD_GLOBAL")
 
 TVM_VERSION = version("apache-tvm")
-release_unused_memory = tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")
 _CPU, _POOLED_ALLOCATOR = (1, 0), 2  # a device is a kind and an index
 
 
@@ -25,3 +29,21 @@ def start_machine(executable: tvm_ffi.Module) -> tvm_ffi.Module:
     machine = executable["vm_load_executable"]()
     machine["vm_initialization"](*_CPU, _POOLED_ALLOCATOR)
     return machine
+
+
+def copy_executable(executable: tvm_ffi.Module) -> tvm_ffi.Module:
+    """Another executable with the same bytecode and weights, which shares the kernels."""
+    with TemporaryDirectory() as folder:
+        path = str(Path(folder, "bytecode"))
+        executable.write_to_file(path)
+        copy = tvm_ffi.get_global_func("ffi.Module.load_from_file.relax.VMExecutable")(path)
+    for kernels in executable.imports:
+        copy.import_module(kernels)
+    return copy
+
+
+def release_unused_memory() -> None:
+    """Hands back to the system what TVM's pool, and then the C library, keep for reuse."""
+    tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
+    with suppress(AttributeError, TypeError):  # only glibc has this function, and the need
+        ctypes.CDLL(None).malloc_trim(0)
