@@ -12,16 +12,17 @@ from d2py.cpu.decompose import decompose
 from d2py.cpu.isa import Target, instruction_set
 from d2py.cpu.moves import rejoin_slices
 from d2py.cpu.schedule import Schedule, Step
-from d2py.errors import InputError, UnsupportedError
+from d2py.errors import UnsupportedError
 from d2py.graph import input_names, layer_name, optimize, output_names
+from d2py.graph.checks import check_module
 from d2py.graph.constants import fold_constant
-from d2py.graph.ir import Dataflow, dtype_of, shape_of
+from d2py.graph.ir import bindings, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import rewrite
 from d2py.runtime import Model, TensorSpec
 from d2py.runtime.threads import check_threads, usable_cores
 
-MAX_ELEMENTS = 2**30  # in one tensor: the kernels' addresses are 32-bit, and padding adds to them
+MAX_ELEMENTS = 2**30  # in one tensor: tables of offsets are 32-bit, and padding adds to them
 
 
 def build(mod: tvm.IRModule, target: Target = None, threads: int | None = None) -> Model:
@@ -61,31 +62,19 @@ def _schedule(
     mod: tvm.IRModule, target: Target, threads: int | None
 ) -> tuple[tvm.IRModule, Schedule]:
     check_threads(threads)
-    _check(mod)
+    check_module(mod)
+    _check_sizes(mod)
     mod = rewrite(optimize(inline_regions(mod)), decompose)
     mod = rewrite(mod, integer.sink_dequantize, integer.hoist_quantize, integer.integer_layer)
     mod = rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
     return mod, Schedule(mod["main"], instruction_set(target), threads or len(usable_cores()))
 
 
-def _check(mod: tvm.IRModule) -> None:
-    if not isinstance(mod, tvm.IRModule) or "main" not in mod:
-        raise InputError(
-            f"Expected an IRModule with a function `main`, but got a {type(mod).__name__}. "
-            "d2py.load makes one from a model."
-        )
-    lines = [(param, param) for param in mod["main"].params]
-    for var, value in [*lines, *Dataflow(mod["main"]).values.items()]:
-        if not isinstance(var.ty, relax.TensorType):
-            continue
-        name, sizes = layer_name(value) or var.name, getattr(var.ty.shape, "values", [None])
-        if not all(isinstance(size, tvm.tirx.IntImm) for size in sizes):
+def _check_sizes(mod: tvm.IRModule) -> None:
+    main = mod["main"]
+    for var, value in [*zip(main.params, main.params, strict=True), *bindings(main)]:
+        if isinstance(var.ty, relax.TensorType) and math.prod(shape_of(var)) > MAX_ELEMENTS:
             raise UnsupportedError(
-                f"The shape of {name!r} is only known at run time. Fix the inputs' shapes with "
-                "d2py.load(..., shapes=...), or cut the model before it with d2py.extract."
-            )
-        if math.prod(shape_of(var)) > MAX_ELEMENTS:
-            raise UnsupportedError(
-                f"{name!r} has shape {shape_of(var)}, which is over the limit of 2**30 elements "
-                "in a tensor. Use a smaller batch or input."
+                f"{layer_name(value) or var.name!r} has shape {shape_of(var)}, which is over the "
+                "limit of 2**30 elements in a tensor. Use a smaller batch or input."
             )

@@ -1,6 +1,7 @@
 """Rewrites that leave the back end few operators: each is told in terms of others that it has."""
 
 import math
+from itertools import accumulate, pairwise
 
 import numpy as np
 from tvm import relax
@@ -9,33 +10,19 @@ from tvm.relax import op
 from d2py.cpu.views import along
 from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter, Rule
-
-
-def slice_of(x: relax.Expr, axis: int, start: int, size: int) -> relax.Expr:
-    return op.strided_slice(x, [axis], [start], [start + size])
+from d2py.graph.sampling import nearest_indices, pool_overhang, resize_positions, split_sizes
 
 
 def window_padding(call: relax.Call) -> tuple[int, ...]:
     """A pooling's padding at the top, left, bottom and right, with what `ceil_mode` adds."""
-    attrs = call.attrs
-    before = ints(attrs.padding)[:2]
-    geometry = zip(
-        shape_of(call.args[0])[2:],
-        shape_of(call)[2:],
-        *(ints(values) for values in (attrs.pool_size, attrs.strides, attrs.dilation)),
-        before,
-        strict=True,
-    )
-    after = [(out - 1) * s + (k - 1) * d + 1 - size - p for size, out, k, s, d, p in geometry]
-    return (*before, *np.maximum(after, ints(attrs.padding)[2:]).tolist())
+    return tuple(np.add(ints(call.attrs.padding), [0, 0, *pool_overhang(call)]).tolist())
 
 
 def _split(call: relax.Call, _: Rewriter) -> relax.Expr:
     """Each part is a slice."""
     axis = call.attrs.axis % len(shape_of(call.args[0]))
-    sizes = [int(part.shape.values[axis]) for part in call.ty.fields]
-    parts = [slice_of(call.args[0], axis, sum(sizes[:i]), size) for i, size in enumerate(sizes)]
-    return relax.Tuple(parts)
+    bounds = pairwise(accumulate(split_sizes(call), initial=0))
+    return relax.Tuple([op.strided_slice(call.args[0], [axis], [a], [b]) for a, b in bounds])
 
 
 def _pad(call: relax.Call, _: Rewriter) -> relax.Expr | None:
@@ -61,40 +48,20 @@ def _pad(call: relax.Call, _: Rewriter) -> relax.Expr | None:
 
 def _resize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """Along each axis in turn, takes the nearest position or blends the two around it."""
-    x, attrs, nearest = call.args[0], call.attrs, call.attrs.method == "nearest_neighbor"
-    mode, rounding = str(attrs.coordinate_transformation_mode), str(attrs.rounding_method)
-    blends = attrs.method == "linear" and dtype_of(x) == "float32"
-    if attrs.layout != "NCHW" or dtype_of(call) != dtype_of(x) or not (nearest or blends):
+    x, attrs = call.args[0], call.attrs
+    crops = attrs.coordinate_transformation_mode == "tf_crop_and_resize"
+    if attrs.layout != "NCHW" or dtype_of(call) != dtype_of(x) or crops:
         return None
-    for axis in (3, 2):
-        old, new = shape_of(call.args[0])[axis], shape_of(call)[axis]
-        i = np.arange(new)
-        centres = ((2 * i + 1) * old - new) / (2 * new)
-        exact = {
-            "half_pixel": centres,
-            "pytorch_half_pixel": centres * (new > 1),
-            "asymmetric": i * old / new,
-            "align_corners": i * (old - 1) / max(new - 1, 1),
-        }.get(mode)
-        if exact is None:
-            return None
-        if nearest:
-            positions = {
-                "round": np.rint(exact),
-                "round_prefer_floor": np.ceil(exact - 0.5),
-                "round_prefer_ceil": np.floor(exact + 0.5),
-                "floor": np.floor(exact),
-                "ceil": np.ceil(exact),
-            }[rounding or ("round" if mode == "align_corners" else "floor")]
-            x = op.take(x, const(positions.clip(0, old - 1), "int64"), axis)
-        else:
-            x = rewriter.emit(x)
-            low, high = (
-                op.take(x, const((np.floor(exact) + side).clip(0, old - 1), "int64"), axis)
-                for side in (0, 1)
-            )
-            weight = (exact % 1).astype("float32").reshape(along(axis, 4))
-            x = op.add(op.multiply(low, const(1 - weight)), op.multiply(high, const(weight)))
+    if attrs.method == "nearest_neighbor":
+        rows, columns = nearest_indices(call)
+        return op.take(op.take(x, const(columns), 3), const(rows), 2)
+    if attrs.method != "linear" or dtype_of(x) != "float32":
+        return None
+    for axis, exact in zip((3, 2), reversed(resize_positions(call)), strict=True):
+        x = rewriter.emit(x)
+        low, high = (op.take(x, const(side(exact), "int64"), axis) for side in (np.floor, np.ceil))
+        weight = (exact % 1).reshape(along(axis, 4))
+        x = op.add(op.multiply(low, const(1 - weight)), op.multiply(high, const(weight)))
     return x
 
 
@@ -136,7 +103,9 @@ def _transposed_convolution(call: relax.Call, _: Rewriter) -> relax.Expr | None:
     grid = [max(math.ceil((crop[i] + extent[i]) / s), size[i]) for i, s in enumerate((sy, sx))]
     padding = [taps[0] - 1, taps[1] - 1, grid[0] - size[0], grid[1] - size[1]]
     y = op.nn.conv2d(x, const(w), padding=padding, groups=groups)
-    y = op.permute_dims(op.reshape(y, [n, groups, sy, sx, channels // groups, *grid]), [0, 5, 2, 6, 3, 1, 4])
+    y = op.permute_dims(
+        op.reshape(y, [n, groups, sy, sx, channels // groups, *grid]), [0, 5, 2, 6, 3, 1, 4]
+    )
     y = op.permute_dims(op.reshape(y, [n, grid[0] * sy, grid[1] * sx, channels]), [0, 3, 1, 2])
     return op.strided_slice(y, [2, 3], crop, [crop[0] + extent[0], crop[1] + extent[1]])
 

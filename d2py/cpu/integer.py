@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.relax import op
 
 from d2py.cpu.kernels.elementwise import is_elementwise, is_selection
-from d2py.cpu.moves import concat_parts, permutation, slices
+from d2py.cpu.moves import concat_parts, cuts, permutation
 from d2py.cpu.views import along
 from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter
@@ -67,7 +67,7 @@ def sink_dequantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if grid is None:
         return None
     if name == "strided_slice":
-        for axis, positions in slices(call).items():
+        for axis, positions in cuts(call).items():
             grid = grid.select(axis, np.array(positions, int))
     elif is_selection(call):
         grid = grid.select(call.attrs.axis % len(shape_of(call)), array_of(call.args[1]))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm
-from tvm.target.codegen import llvm_cpu_has_features, llvm_get_system_triple
+from tvm.target.codegen import llvm_cpu_has_features, llvm_get_cpu_archlist, llvm_get_system_triple
 
 from d2py.cpu.dot import Dot, instruction, neon_pairs, plain_pairs, widening, x86_pairs
 from d2py.errors import InputError
@@ -28,10 +28,14 @@ class InstructionSet:
     @property
     def target(self) -> tvm.target.Target:
         """A target with these features and no others, so that `cpu` is all that its code needs."""
-        attributes = [f"+{feature}" for feature in self.features]
-        model = "x86-64" if self.architecture == "x86_64" else "generic"
         return tvm.target.Target(
-            {"kind": "llvm", "mtriple": self.triple, "mcpu": model, "mattr": attributes}
+            {
+                "kind": "llvm",
+                "mtriple": self.triple,
+                "mcpu": "x86-64" if self.architecture == "x86_64" else "generic",
+                "mattr": [f"+{feature}" for feature in self.features],
+                "opt-level": 1,  # the kernels come vectorized and unrolled; more only takes longer
+            }
         )
 
     @property
@@ -100,4 +104,7 @@ def _llvm_target(target: Target) -> tvm.target.Target:
         raise InputError(f"The target {target!r} is unknown. {advice}") from error
     if llvm.kind.name != "llvm":
         raise InputError(f"The target {target!r} is not a CPU. {advice}")
+    wanted = target.get("mcpu") if isinstance(target, dict) else None
+    if wanted and wanted not in llvm_get_cpu_archlist(llvm):
+        raise InputError(f"LLVM knows no CPU {wanted!r} for this target's `mtriple`. {advice}")
     return llvm

@@ -5,16 +5,16 @@ from tvm import relax
 from d2py.cpu.views import View
 from d2py.graph.ir import ints, op_name, shape_of
 from d2py.graph.rewrite import Rewriter
+from d2py.graph.sampling import slices
 
 MOVES = ("reshape", "permute_dims", "strided_slice", "flip", "broadcast_to")
 
 
-def slices(call: relax.Call) -> dict[int, range]:
-    """The positions that a `strided_slice` keeps, by axis."""
-    shape = shape_of(call.args[0])
-    axes, begins, ends, *rest = (ints(arg) for arg in call.args[1:])
-    bounds = zip(axes, begins, ends, rest[0] if rest else [1] * len(axes), strict=True)
-    return {axis % len(shape): range(shape[axis])[b:e:s] for axis, b, e, s in bounds}
+def cuts(call: relax.Call) -> dict[int, range]:
+    """The positions that a `strided_slice` keeps, for each axis that it changes."""
+    whole = [range(size) for size in shape_of(call.args[0])]
+    kept = [positions[cut] for positions, cut in zip(whole, slices(call), strict=True)]
+    return {axis: positions for axis, positions in enumerate(kept) if positions != whole[axis]}
 
 
 def permutation(call: relax.Call) -> list[int]:
@@ -36,7 +36,7 @@ def moved(call: relax.Call, view: View) -> View | None:
     if op == "flip":
         axis = int(call.attrs.axis) % len(view.shape)
         return view.slice(axis, view.shape[axis] - 1, view.shape[axis], -1)
-    for axis, kept in slices(call).items():
+    for axis, kept in cuts(call).items():
         view = view.slice(axis, kept.start, len(kept), kept.step)
     return view
 
@@ -60,8 +60,8 @@ def rejoin_slices(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     for part, _ in parts:
         value = rewriter.value(part)
         joined.append(part)
-        cuts = slices(value) if op_name(value) == "strided_slice" else {}
-        kept = cuts.get(axis) if len(cuts) == 1 else None
+        changed = cuts(value) if op_name(value) == "strided_slice" else {}
+        kept = changed.get(axis) if len(changed) == 1 else None
         if kept is None or kept.step != 1:
             source = None
             continue

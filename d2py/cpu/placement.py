@@ -6,7 +6,7 @@ import numpy as np
 from tvm import relax
 
 from d2py.cpu.fusion import Group, layer_data
-from d2py.cpu.moves import concat_parts, moved, permutation, slices
+from d2py.cpu.moves import concat_parts, cuts, moved, permutation
 from d2py.cpu.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
 from d2py.graph.ir import Dataflow, dtype_of, ints, op_name, shape_of
 
@@ -29,7 +29,7 @@ class Placement:
         for group in reversed(groups):  # a slice of channels shares its border with the whole
             call = flow.value(group.result)
             if op_name(call) == "strided_slice" and group.result in self.moves:
-                if group.result in self.images and set(slices(call)) == {1}:
+                if group.result in self.images and set(cuts(call)) == {1}:
                     self._require(call.args[0], self.images[group.result])
         for group in groups:
             if group.family == "concat":

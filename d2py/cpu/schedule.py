@@ -12,7 +12,7 @@ from d2py.cpu.decompose import window_padding
 from d2py.cpu.fusion import fuse, layer_data
 from d2py.cpu.integer import BYTES
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import dense
+from d2py.cpu.kernels import dense, winograd
 from d2py.cpu.kernels.builder import Kernel
 from d2py.cpu.kernels.formula import Formula, formula
 from d2py.cpu.kernels.pointwise import pointwise
@@ -83,8 +83,14 @@ class Schedule:
         if integer or any(padding) or image.size > 1 << 16:
             image = self._arranged(image, CHANNELS_LAST, padding, in_arena=integer)
         weights = self._weights(call.args[1], (2, 3, 1, 0))
-        with self._kernel("conv", image, weights, epilogue := self._epilogue(CHANNELS_LAST)) as k:
-            dense.convolution(k, image, weights, zero, padding, *_geometry(call), epilogue)
+        epilogue, geometry = self._epilogue(CHANNELS_LAST), _geometry(call)
+        if geometry == ((1, 1), (1, 1)) and winograd.pays_off(self.isa, image, weights, epilogue):
+            image = self._arranged(image, CHANNELS_LAST, padding)
+            with self._kernel("winograd", image, weights, epilogue) as k:
+                winograd.convolution(k, image, weights, padding, epilogue)
+        else:
+            with self._kernel("conv", image, weights, epilogue) as k:
+                dense.convolution(k, image, weights, zero, padding, *geometry, epilogue)
 
     def _window(self, call: relax.Call) -> None:
         data, zero = layer_data(call, self.flow)

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 from d2py.errors import InputError
+from d2py.graph.checks import check_module
 from d2py.graph.names import input_names, layers, with_names
 from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import Rewriter
@@ -17,6 +18,7 @@ def extract(mod: tvm.IRModule, layer: str, *more: str) -> tvm.IRModule:
     Layers go by their names in the source model. One that has several results, as a split does,
     gives several outputs.
     """
+    check_module(mod)
     mod = inline_regions(mod)
     known = layers(mod)
     outputs: list[tuple[str, relax.Expr]] = []

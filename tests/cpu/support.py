@@ -1,10 +1,12 @@
+import re
+
 import numpy as np
 import tvm
 from hypothesis import strategies as st
 from tvm import relax
 
 import d2py
-from d2py.cpu import INSTRUCTION_SETS, plan
+from d2py.cpu import INSTRUCTION_SETS
 from d2py.runtime.host import host_cpu
 
 RUNNABLE = [
@@ -28,11 +30,16 @@ def module(body, *arrays) -> tvm.IRModule:
     return builder.get()
 
 
+def uses_generic(model):
+    """Whether `main` calls anything besides the generated kernels and the virtual machine."""
+    called = set(re.findall(r"call\s+(\S+)", model.executable.as_text()))
+    return any(not name.startswith("vm.") for name in called - {k for _, k in model.kernels})
+
+
 def run(body, *arrays, target=None, threads=None, generic=False):
     """Builds and runs twice, so that the second run meets an arena that is no longer blank."""
-    mod = module(body, *arrays)
-    assert any(step.kernel == "generic" for step in plan(mod, target)) == generic
-    model = d2py.build(mod, target, threads)
+    model = d2py.build(module(body, *arrays), target, threads)
+    assert uses_generic(model) == generic
     model(*(np.ones_like(array) for array in arrays))
     results = model(*arrays)
     return results[0] if len(results) == 1 else results

@@ -81,6 +81,7 @@ class Kernel:
         self.params: dict[Storage, tirx.Var] = {}
         self._arena = tirx.decl_buffer((tirx.Var("size", "int64"),), "uint8", "arena", layout=None)
         self._flat: dict[Storage, tirx.Buffer] = {}
+        self._in_task = False
         self._declarations: list[tirx.Stmt] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
 
@@ -95,17 +96,26 @@ class Kernel:
         """Names a value, so that it is computed once."""
         if isinstance(value, int | tirx.Var | tirx.IntImm | tirx.FloatImm):
             return value
+        if element_of(value) == "bool":  # TVM cannot select by a named vector of conditions
+            return value
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
 
     def registers(self, count: int, element: str, lanes: int, name: str) -> tirx.Buffer:
         """Mutable vectors. LLVM keeps them in registers as long as constants index them."""
-        dtype = vector_type(element, lanes)
+        return self._on_the_stack(count, vector_type(element, lanes), name)
+
+    def scratch(self, shape: tuple[int, ...]) -> View:
+        """Floats that belong to one task."""
+        storage = Storage(shape, "float32")
+        self._flat[storage] = self._on_the_stack(math.prod(shape), "float32", "scratch")
+        return View.whole(storage)
+
+    def _on_the_stack(self, count: int, dtype: str, name: str) -> tirx.Buffer:
         buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
-        # Without this, TVM takes the buffer from the heap.
-        on_the_stack = {"disable_lower_builtin": tirx.const(True)}
-        self.emit(tirx.AllocBuffer(buffer, annotations=on_the_stack))
+        not_from_the_heap = {"disable_lower_builtin": tirx.const(True)}
+        self.emit(tirx.AllocBuffer(buffer, annotations=not_from_the_heap))
         return buffer
 
     def set(self, registers: tirx.Buffer, slot: Index, value: Expr) -> None:
@@ -130,13 +140,19 @@ class Kernel:
     @contextmanager
     def tasks(self, extents: Sequence[int], cycles: float) -> Iterator[list[Index]]:
         """A loop nest whose iterations are shared among the threads, each taking one stretch."""
-        kind = tirx.ForKind.PARALLEL if cycles > MIN_PARALLEL_CYCLES else tirx.ForKind.SERIAL
+        threads = self.threads
+        is_parallel = cycles > MIN_PARALLEL_CYCLES and math.prod(extents) > 1 and not self._in_task
+        kind = tirx.ForKind.PARALLEL if is_parallel else tirx.ForKind.SERIAL
         with self.loop(math.prod(extents), "task", kind) as task:
             index = []
             for axis, extent in enumerate(extents):
                 position = tirx.truncdiv(task, math.prod(extents[axis + 1 :]))
                 index.append(0 if extent == 1 else self.let(tirx.truncmod(position, extent), "i"))
+            if is_parallel:  # loops inside a task have its one thread
+                self._in_task, self.threads = True, 1
             yield index
+            if is_parallel:
+                self._in_task, self.threads = False, threads
 
     @contextmanager
     def stretch(self, chunk: Index, size: int, extent: int, name: str) -> Iterator[Index]:

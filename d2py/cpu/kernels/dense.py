@@ -13,7 +13,17 @@ from tvm import tirx
 from tvm.tirx import Expr, ForKind
 
 from d2py.cpu.kernels import tiling
-from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, like, pick, splat, tile_start, tiles
+from d2py.cpu.kernels.builder import (
+    Index,
+    Kernel,
+    index_of,
+    lanes_of,
+    like,
+    pick,
+    splat,
+    tile_start,
+    tiles,
+)
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import CHANNELS_LAST, Halo, View, merged
 
@@ -34,7 +44,7 @@ def convolution(
     n, channels, rows, columns = epilogue.shape
     _, depth, height, width = weights.shape
     groups = image.shape[1] // depth
-    _fill_padding(k, image, padding, zero)
+    fill_padding(k, image, padding, zero)
     per_image, per_channel, down, right = image.strides
     windows = View(
         image.storage,
@@ -101,17 +111,12 @@ def dense(k: Kernel, data: View, weights: View, zero: np.ndarray, epilogue: Form
                 start = k.load(first, [block, *corner, v * lanes], width) if integer else None
                 k.set(sums, slot, like(sums[0], 0) if start is None else start)
             with k.loops(steps, "tap") as tap, _each(k, tile) as (r, c, v, slot):
-                at = (
-                    [block, *corner, *tap, v * lanes]
-                    if packed
-                    else [*corner, *tap, channel(block, v)]
-                )
+                if packed:
+                    w = k.load(weights, [block, *corner, *tap, v * lanes], width)
+                else:
+                    w = k.load(weights, [*corner, *tap, channel(block, v)], width)
                 pixel = [*index, top + r, left + c, *tap]
-                k.set(
-                    sums,
-                    slot,
-                    _multiply_add(k, sums[slot], data, pixel, k.load(weights, at, width)),
-                )
+                k.set(sums, slot, _multiply_add(k, sums[slot], data, pixel, w))
             with _each(k, tile) as (r, c, v, slot):
                 position = [*index, top + r, left + c, k.let(channel(block, v))]
                 epilogue.store(k, position, k.let(pick([sums[slot]], range(used))))
@@ -189,7 +194,7 @@ def _packed(weights: View, blocks: int, vectors: int, lanes: int) -> View:
     return View.of(array).broadcast(shape)
 
 
-def _fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> None:
+def fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> None:
     """Writes the border, which the image's producer left out and the arena has since reused."""
     if not any(padding):
         return
@@ -207,7 +212,7 @@ def _fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> No
 
     border = (top + height + bottom) * (left + width + right) - height * width
     with k.tasks([n, top + height + bottom], 8 * n * border * vectors) as (i, row):
-        row = tirx.const(0) + row - top
+        row = index_of(0) + row - top
         write(i, row, -left, left)
         write(i, row, width, right)
         with k.when(tirx.any(row < 0, row >= height)):

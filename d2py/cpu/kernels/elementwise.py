@@ -149,7 +149,9 @@ def is_elementwise(call: relax.Expr) -> bool:
     if op in ("quantize", "dequantize"):
         real, whole = (dtypes[0], dtype_of(call))[:: 1 if op == "quantize" else -1]
         narrow = whole.endswith(("int8", "int16")) or (op, whole) == ("dequantize", "int32")
-        per_axis = all(is_constant(vector) and len(shape_of(vector)) <= 1 for vector in call.args[1:])
+        per_axis = all(
+            is_constant(vector) and len(shape_of(vector)) <= 1 for vector in call.args[1:]
+        )
         return real == dtypes[1] == "float32" and narrow and per_axis
     if op in FUNCTIONS:
         return set(dtypes) == {"float32"}

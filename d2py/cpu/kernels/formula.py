@@ -119,7 +119,9 @@ class Formula:
             address += sum(k.load(offset, index) for offset in offsets)
             return k.read(view, address, lanes, view.strides[-1])
         addresses = tirx.Ramp(index_of(address), view.strides[-1], lanes)
-        return k.read(view, sum((cast(k.load(o, index, lanes), "int64") for o in offsets), addresses))
+        return k.read(
+            view, sum((cast(k.load(o, index, lanes), "int64") for o in offsets), addresses)
+        )
 
     def _apply(self, k: Kernel, term: Apply, values: list[Expr]) -> Expr:
         if term.table is not None:

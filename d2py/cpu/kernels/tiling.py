@@ -1,6 +1,7 @@
 """Choosing the register tile of a dense kernel from a model of its cost, with no tuning run."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from d2py.cpu.isa import InstructionSet
@@ -59,5 +60,6 @@ def cycles(tile: Tile, work: Work, isa: InstructionSet, threads: int) -> float:
     return tiles(tasks, threads) * across * one_tile
 
 
+@cache
 def best_tile(work: Work, isa: InstructionSet, threads: int) -> Tile:
     return min(candidates(work, isa), key=lambda tile: cycles(tile, work, isa, threads))

@@ -1,0 +1,130 @@
+"""Winograd's F(2x2, 3x3): a float 3x3 convolution with 16 multiplications in place of 36.
+
+Each 4x4 patch of the input is transformed, multiplied position by position with transformed
+weights, and transformed back into 2x2 outputs. The multiplying is 16 matmuls for the dense kernel.
+Larger patches would save more, but lose about a decimal digit.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr
+
+from d2py.cpu.isa import InstructionSet
+from d2py.cpu.kernels import dense, tiling
+from d2py.cpu.kernels.builder import Index, Kernel, index_of, tile_start, tiles
+from d2py.cpu.kernels.formula import Computed, Formula
+from d2py.cpu.views import CHANNELS_LAST, Halo, View
+
+WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+LOCAL_BYTES = 160 << 10  # of scratch on a thread's stack
+SHARED_BYTES = 4 << 20  # of scratch in the arena
+
+
+def _forward(d: Sequence[Expr]) -> list[Expr]:
+    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+
+
+def _backward(m: Sequence[Expr]) -> list[Expr]:
+    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+
+
+def pays_off(isa: InstructionSet, image: View, weights: View, epilogue: Formula) -> bool:
+    """With few channels the transforms outweigh the saving; with few patches, the time to read
+    weights that are 16/9 as large does."""
+    n, channels, rows, columns = epilogue.shape
+    fits = weights.is_constant and weights.shape[1:] == (image.shape[1], 3, 3)
+    wide = min(channels, image.shape[1]) >= isa.lanes and channels + image.shape[1] >= 48
+    large = min(rows, columns) >= 2 and n * (rows // 2) * (columns // 2) >= 32
+    return image.dtype == "float32" and fits and wide and large
+
+
+def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: Formula) -> None:
+    """For stride and dilation 1. `image` has room for the padding around it."""
+    dense.fill_padding(k, image, padding, np.zeros(image.shape[1]))
+    image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
+    (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
+    taps = np.broadcast_to(weights.array(), weights.shape)
+    taps = WEIGHT_TRANSFORM @ taps @ WEIGHT_TRANSFORM.T
+    matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype("float32"))
+    down, across = tiles(rows, 2), tiles(columns, 2)
+    patches, patch_bytes = n * down * across, 16 * 4 * (depth + channels)
+
+    # While all the weights fit a core's cache, each thread takes a few patches through all three
+    # stages. Otherwise the threads share each stage, and so the weights.
+    is_local = matrices.storage.bytes <= tiling.CACHES[1][0] and patch_bytes * 8 <= LOCAL_BYTES
+    if is_local:
+
+        def cycles(count: int) -> float:
+            work = tiling.Work(1, count, channels, depth, 16, 1)
+            one_batch = tiling.cycles(tiling.best_tile(work, k.isa, 1), work, k.isa, 1)
+            return tiles(tiles(patches, count), k.threads) * (one_batch + count * patch_bytes / 32)
+
+        most = min(LOCAL_BYTES // patch_bytes, patches, 32)
+        count = min(range(most, most // 2, -1), key=cycles)
+    else:
+        count = tiles(patches, tiles(patches, max(SHARED_BYTES // patch_bytes, 64)))
+
+    with k.tasks([tiles(patches, count)], cycles(count) if is_local else 0) as (batch,):
+        first = k.let(tile_start(batch, count, patches), "first")
+        inputs, products = (_scratch(k, count, size, is_local) for size in (depth, channels))
+
+        def corner(patch: Index) -> tuple[Index, Index, Index]:
+            line = k.let(tirx.truncdiv(index_of(first + patch), across))
+            top, left = tirx.truncmod(line, down) * 2, (first + patch - line * across) * 2
+            return k.let(tirx.truncdiv(line, down)), k.let(top, "top"), k.let(left, "left")
+
+        with k.tasks([count], count * depth * 2) as (patch,):
+            i, top, left = corner(patch)
+            y = k.let(tirx.min(top, rows - 2) - padding[0], "y")
+            x = k.let(tirx.min(left, columns - 2) - padding[1], "x")
+            with k.loop(tiles(depth, lanes), "vector") as vector:
+                channel = k.let(tile_start(vector, lanes, depth))
+                pixels = [k.load(image, [i, y + r, x + c, channel], lanes) for r, c in _GRID]
+                for position, value in enumerate(_both_axes(k, _forward, pixels)):
+                    k.store(inputs, [position, patch, channel], value)
+
+        as_it_is = Formula(products.shape, [Computed("float32")], [], [products])
+        dense.matmul(k, inputs, matrices, np.zeros(depth), as_it_is)
+
+        with k.tasks([count], count * channels * 2) as (patch,):
+            i, top, left = corner(patch)
+            y, x = k.let(tirx.min(top, rows - 2), "y"), k.let(tirx.min(left, columns - 2), "x")
+            with k.loop(tiles(channels, lanes), "vector") as vector:
+                channel = k.let(tile_start(vector, lanes, channels))
+                sums = [
+                    k.load(products, [position, patch, channel], lanes) for position in range(16)
+                ]
+                for (r, c), value in zip(
+                    np.ndindex(2, 2), _both_axes(k, _backward, sums), strict=True
+                ):
+                    # A patch that stepped back rounds differently from its neighbour, so it must
+                    # not write their common pixels: the result would depend on who came last.
+                    fresh = [y + r >= top] * (rows % 2) + [x + c >= left] * (columns % 2)
+                    with k.when(tirx.all(tirx.const(True), *fresh)):
+                        epilogue.store(k, [i, y + r, x + c, channel], value)
+
+
+_GRID = list(np.ndindex(4, 4))
+
+
+def _both_axes(
+    k: Kernel, transform: Callable[[Sequence[Expr]], list[Expr]], grid: Sequence[Expr]
+) -> list[Expr]:
+    """Applies a transform along the rows of a 4x4 grid, and then down its columns."""
+    grid = [k.let(value) for value in grid]
+    lines = [[k.let(value) for value in transform(grid[r : r + 4])] for r in range(0, 16, 4)]
+    columns = [transform(column) for column in zip(*lines, strict=True)]
+    return [k.let(value) for line in zip(*columns, strict=True) for value in line]
+
+
+def _scratch(k: Kernel, patches: int, channels: int, is_local: bool) -> View:
+    """16 matrices, a cache line apart, or they would all compete for the same sets of the cache."""
+    size = patches * channels
+    spaced = (
+        k.scratch((16, size + 16))
+        if is_local
+        else View.allocate((16, size + 16), "float32", (0, 1))
+    )
+    return spaced.slice(1, 0, size).reshape((16, patches, channels))
