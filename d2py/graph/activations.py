@@ -1,6 +1,7 @@
 """Rules that give each activation one spelling. Taught in :doc:`/doc/ops/hardswish`."""
 
 import math
+from collections.abc import Callable
 from itertools import permutations
 
 import numpy as np
@@ -22,6 +23,13 @@ GATED = {
         math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715]),
         relax.op.nn.gelu_tanh,
     ),
+}
+# The operators that are a clip, each with its bounds.
+LIMITERS: dict[str, Callable[..., tuple[float, float]]] = {
+    "clip": lambda lo, hi: (lo, hi),
+    "maximum": lambda lo: (lo, math.inf),
+    "minimum": lambda hi: (-math.inf, hi),
+    "nn.relu": lambda: (0, math.inf),
 }
 
 
@@ -98,37 +106,41 @@ def hard_sigmoid(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
 
 
 def gated(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
-    """x * gate(x) = SiLU, GELU or HardSwish, when every number in the gate is that function's."""
+    """x * gate(x) = HardSwish, SiLU or GELU, if all of the gate's numbers fit."""
     c, tensors = factors(call, graph)
-    if len(tensors) != 2 or any(shape_of(tensor) != shape_of(call) for tensor in tensors):
+    if len(tensors) != 2 or any(shape_of(t) != shape_of(call) for t in tensors):
         return None
     for x, other in permutations(tensors):
+        # The call is x * (a * gate(p(x)) + b), for some polynomial p.
         inner, a, b = unwind(other, graph)
         gate, a, b = graph.value(inner), c * a, c * b
         if _spans_unit(gate, a, b):
-            if close((a * polynomial(gate.args[0], x, graph) + b).coef, [0.5, 1 / 6]):
-                return relax.op.multiply(x, _ramp(x, 1 / 6, 0.5))
+            p = polynomial(gate.args[0], x, graph)
+            if close((a * p + b).coef, [1 / 2, 1 / 6]):
+                return relax.op.multiply(x, _ramp(x, 1 / 6, 1 / 2))
         elif op_name(gate) in GATED:
+            p = polynomial(gate.args[0], x, graph)
             *outer, coefficients, operator = GATED[op_name(gate)]
-            if close([a, b], outer) and close(
-                polynomial(gate.args[0], x, graph).coef, coefficients
-            ):
+            if close([a, b], outer) and close(p.coef, coefficients):
                 return operator(x)
     return None
 
 
-def bounds_to_clip(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
-    """min(max(x, lo), hi) = clip(x, lo, hi), in either order if lo <= hi; max(x, 0) = relu(x)."""
-    x, bound = call.args[0], scalar(call.args[1])
-    if bound is None or shape_of(x) != shape_of(call) or not dtype_of(x).startswith("float"):
+def _limits(call: relax.Expr) -> np.ndarray | None:
+    """[lo, hi], if `call` only keeps a float tensor between these two numbers."""
+    op = op_name(call)
+    if op not in LIMITERS or shape_of(call.args[0]) != shape_of(call):
+        return None
+    limits = np.array(LIMITERS[op](*map(scalar, call.args[1:])), float)
+    return limits if dtype_of(call).startswith("float") and limits[0] <= limits[1] else None
+
+
+def one_clip(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """clip(clip(x, a, b), c, d) = clip(x, clip(a, c, d), clip(b, c, d)); max(x, 0) = relu(x)."""
+    x, limits = call.args[0], _limits(call)
+    if limits is None:
         return None
     before = graph.value(x)
-    bounds = {op_name(call): bound}
-    if op_name(before) == "nn.relu":
-        bounds.setdefault("maximum", 0.0)
-    elif op_name(before) in ("minimum", "maximum") and shape_of(before.args[0]) == shape_of(x):
-        other = scalar(before.args[1])
-        bounds.setdefault(op_name(before), math.nan if other is None else other)
-    if len(bounds) == 2 and bounds["maximum"] <= bounds["minimum"]:
-        return relax.op.clip(before.args[0], bounds["maximum"], bounds["minimum"])
-    return relax.op.nn.relu(x) if bounds == {"maximum": 0} else None
+    if graph.has_one_user(x) and (inner := _limits(before)) is not None:
+        return relax.op.clip(before.args[0], *inner.clip(*limits).tolist())
+    return relax.op.nn.relu(x) if limits.tolist() == [0, math.inf] else None

@@ -27,11 +27,12 @@ RULES: Table = [
     (["nn.adaptive_avg_pool2d", "nn.avg_pool2d", "mean"], canonical.global_pool),
     (["nn.conv2d"], canonical.merge_padding),
     (["add", "multiply", "minimum", "maximum"], canonical.constant_last),
-    (["minimum", "maximum"], activations.bounds_to_clip),
+    ([*activations.LIMITERS], activations.one_clip),
     (["multiply", "divide"], activations.gated),
     ([*scales.ARITHMETIC, "clip"], activations.hard_sigmoid),
     (scales.ARITHMETIC, partial(scales.fold_after, scales=False)),
 ]
+# Only with `fold_scales`.
 SCALE_RULES: Table = [
     (scales.ARITHMETIC, scales.fold_after),
     ([*CONVOLUTIONS, "matmul"], scales.fold_before),

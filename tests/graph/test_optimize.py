@@ -163,6 +163,11 @@ SPELLINGS = [
     (lambda x: x * op.clip((x + c(3)) * c(1 / 6), 0.0, 1.0), F.hardswish, HARDSWISH),
     (lambda x: x * (op.clip(x, -3.0, 3.0) / c(6) + c(0.5)), F.hardswish, HARDSWISH),
     (lambda x: x * op.minimum(op.maximum(x + c(3), c(0)), c(6)) / c(6), F.hardswish, HARDSWISH),
+    (
+        lambda x: x * op.clip(op.clip(x + c(3), 0, np.inf), -np.inf, 6) / c(6),
+        F.hardswish,
+        HARDSWISH,
+    ),
     (lambda x: relu6(x + c(3)) / c(6), F.hardsigmoid, HARDSWISH[:3]),
     (lambda x: op.sigmoid(x) * x, F.silu, ["nn.silu"]),
     (lambda x: x * (op.erf(x / c(2**0.5)) + c(1)) * c(0.5), F.gelu, ["nn.gelu"]),
@@ -200,6 +205,17 @@ def test_look_alikes_keep_their_own_curve(a, b, high, factor):
     flow = Dataflow(check(mod, expected)["main"])
     matched = any(patterns.hardswish_input(v, flow) is not None for v in flow.values.values())
     assert matched == np.allclose(expected, F.hardswish(torch.tensor(X)), atol=1e-5)
+
+
+@given(st.lists(st.tuples(st.sampled_from(["minimum", "maximum"]), st.integers(-2, 2)), min_size=1))
+def test_a_run_of_bounds_becomes_one_operator(bounds):
+    def limited(library, x, number):
+        for name, bound in bounds:
+            x = getattr(library, name)(x, number(bound))
+        return x
+
+    result = check(module(lambda x, emit: limited(op, x, c)), limited(np, X, float))
+    assert len(operators(result)) == 1
 
 
 def test_a_gate_of_another_tensor_or_slope_is_no_silu():
