@@ -10,8 +10,19 @@ parse:
   myst_enable_extensions: [colon_fence, deflist, dollarmath]
 
 sphinx:
-  extra_extensions: [sphinx.ext.autodoc, d2py.book.extension]
   config:
+    extensions: # Jupyter Book's own, less Thebe, which points to another host
+      - sphinx_togglebutton
+      - sphinx_copybutton
+      - myst_nb
+      - jupyter_book
+      - sphinx_comments
+      - sphinx_external_toc
+      - sphinx_design
+      - sphinx_book_theme
+      - sphinx.ext.autodoc
+      - sphinx.ext.napoleon
+      - d2py.book.extension
     include_patterns: ["doc/**.md"]
     exclude_patterns: [doc/_template.md, "**.ipynb_checkpoints", .venv, _build, _scratch]
     nb_custom_formats:
@@ -22,6 +33,9 @@ sphinx:
     myst_heading_anchors: 3
     autodoc_member_order: bysource
     autodoc_typehints: none
+    autodoc_preserve_defaults: true
+    napoleon_use_ivar: true
+    toc_object_entries: false
     default_role: code
     html_math_renderer: mathml
     html_title: Vision Models with TVM

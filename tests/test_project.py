@@ -1,6 +1,8 @@
 """Rules that span the repository: who imports whom, what is declared, and what is in the book."""
 
 import ast
+import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -125,3 +127,27 @@ def test_every_direct_dependency_is_pinned():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     pinned = {canonicalize_name(Requirement(line).name) for line in lines if "==" in line}
     assert not declared(*PROJECT["optional-dependencies"]) - pinned - {PROJECT["name"]}
+
+
+def test_every_entry_of_the_api_page_links_to_the_page_that_teaches_it():
+    names = re.findall(
+        r"automodule:: (d2py\.\w+)$", (ROOT / "doc/reference/api.md").read_text(), re.M
+    )
+    modules = [importlib.import_module(name) for name in names]
+    entries = [getattr(m, name) for m in [d2py, *modules] for name in getattr(m, "__all__", [])]
+    assert len(entries) > len(d2py.__all__)
+    documented = [e for e in entries if inspect.isfunction(e) or inspect.isclass(e)]
+    assert not {e.__name__ for e in documented if ":doc:" not in (e.__doc__ or "")} - {"Error"}
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    trees = [ast.parse(path.read_text()) for path in [*SOURCES, ROOT / "set_env.py"]]
+    constants = (
+        node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
+    )
+    texts = "\n".join(str(node.value) for node in constants)
+    quotes = re.findall(
+        r"(?m)^\| `(.+?)` \|", (ROOT / "doc/reference/troubleshooting.md").read_text()
+    )
+    assert quotes
+    assert not [quote for quote in quotes if any(p.strip() not in texts for p in quote.split("…"))]

@@ -14,19 +14,25 @@ import nbformat
 from jupyter_book.sphinx import build_sphinx
 
 from d2py.book import pages
+from d2py.book.extension import inputs_digest
 from d2py.utils.file import atomic_write
 
 TOC = Path("_toc.yml")
 
 
 def build() -> bool:
-    """Build the whole site."""
-    site = Path("_build/html")
-    shutil.rmtree(site, ignore_errors=True)
-    if not _sphinx(site):
-        return False
-    redirect = '<!doctype html><meta http-equiv="refresh" content="0; url=doc/index.html">\n'
-    (site / "index.html").write_text(redirect)
+    """Build the whole site afresh, unless nothing has changed since a build that succeeded."""
+    site, digest = Path("_build/html"), inputs_digest()
+    stamp = site / ".inputs"
+    if stamp.exists() and stamp.read_text() == digest:
+        print("Nothing has changed.")
+    else:
+        shutil.rmtree(site, ignore_errors=True)
+        if not _sphinx(site):
+            return False
+        redirect = '<!doctype html><meta http-equiv="refresh" content="0; url=doc/index.html">\n'
+        (site / "index.html").write_text(redirect)
+        stamp.write_text(digest or "")
     print(f"The book is at {(site / 'index.html').resolve().as_uri()}")
     return True
 

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import hashlib
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,7 @@ from d2py.utils.file import atomic_write
 
 _LOGGER = logging.getLogger(__name__)
 _GLUED = re.compile(r"\{glue(?::\w*)?\}`([^`:]+)(?::([^`]*))?`")
+_GENERATED = re.compile(r"\.|_build$|_scratch$|__pycache__$")
 _FOLDED = {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"}
 _HOW_TO_RUN = (
     "---\nThis notebook needs the book's package. In a checkout of the book, run "
@@ -90,6 +93,21 @@ class Book:
             app.statuscode = 1
 
 
+def inputs_digest() -> str | None:
+    """Changes with anything that the site is made from. None while an asset is missing."""
+    files: list[Path] = []
+    for folder, subfolders, names in os.walk("."):
+        subfolders[:] = sorted(name for name in subfolders if not _GENERATED.match(name))
+        files += [Path(folder, name) for name in sorted(names)]
+    sources = (pages.read(path.read_text("utf-8"), path) for path in Path("doc").rglob("*.md"))
+    declared = {name for page in sources for name in page.metadata.get("assets") or []}
+    found = [_locate(name) for name in sorted(declared & assets.REGISTRY.keys())]
+    if any(isinstance(path, str) for path in found):
+        return None
+    state = [pages.package_digest(), *(_fingerprint(Path(path)) for path in [*files, *found])]
+    return hashlib.sha256(repr(state).encode()).hexdigest()
+
+
 @functools.cache
 def _locate(asset: str) -> Path | str:
     """An asset's path, or why it is missing. A download that fails is tried once a build."""
@@ -101,7 +119,8 @@ def _locate(asset: str) -> Path | str:
 
 def _fingerprint(path: Path) -> str:
     files = sorted(path.rglob("*")) if path.is_dir() else [path]
-    return repr([(str(file), file.stat().st_size, file.stat().st_mtime) for file in files])
+    stats = {str(file): file.stat() for file in files if file.exists()}  # a link may dangle
+    return repr([(name, stat.st_size, stat.st_mtime) for name, stat in stats.items()])
 
 
 def _add_notice(page: NotebookNode, messages: list[str]) -> None:

@@ -92,10 +92,16 @@ def test_building_with_a_missing_asset_then_strictly_then_after_an_edit(book):
     assert "2 executed" in log
     assert "(cached)" not in log
 
+    assert "Nothing has changed" in book.run("build")[1]
+    book.write("index", "# Home\n\n{doc}`nowhere`\n")
+    assert book.run("build")[0] != 0
+
 
 def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
     book.write("ops/fails", page("import set_env", "assert 1 == 2, 'one is not two'"))
-    book.write("ops/sloppy", page("import os, warnings; warnings.warn('old')", "print(os.__file__)"))
+    book.write(
+        "ops/sloppy", page("import os, warnings; warnings.warn('old')", "print(os.__file__)")
+    )
     book.write("ops/stray", "# Stray\n\n{doc}`nowhere`\n")
     book.list("ops/fails", "ops/sloppy")
     for _ in range(2):

@@ -34,24 +34,21 @@ def address(site):
 
 
 @pytest.fixture(scope="module")
-def browser(asset):
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=asset("chromium"))
+def phone(asset, address):
+    """A browser with a phone's screen, which can reach no host but the site's."""
+    loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as p:
+        browser = p.chromium.launch(executable_path=asset("chromium"), args=[loopback_only])
+        yield browser.new_context(base_url=address, viewport=PHONE)
 
 
 @pytest.fixture
-def tab(browser, address):
-    """A phone-sized tab. The test fails if a script or a request fails, or leaves the site."""
+def tab(phone, address):
+    """The test fails if a script or a request fails, or a request leaves the site."""
     faults = []
-
-    def refuse(route):
-        faults.append(f"loads {route.request.url}")
-        route.abort()
-
-    with browser.new_context(base_url=address, viewport=PHONE) as context:
-        context.route(lambda url: not url.startswith(address), refuse)
-        tab = context.new_page()
+    with phone.new_page() as tab:
         tab.on("pageerror", lambda error: faults.append(str(error)))
+        tab.on("request", lambda sent: sent.url.startswith(address) or faults.append(sent.url))
         tab.on("response", lambda reply: reply.status < 400 or faults.append(reply.url))
         yield tab
     assert not faults
@@ -97,10 +94,10 @@ def test_the_front_door_leads_to_a_menu_that_opens_on_a_phone(tab):
 
 
 def test_the_download_button_gives_a_notebook(tab):
-    tab.goto("doc/ops/hardswish.html")
+    tab.goto("doc/start/install.html")
     tab.get_by_label("Download this page").click()
     with tab.expect_download() as download:
         tab.get_by_role("link", name=".ipynb").click()
-    assert download.value.suggested_filename == "hardswish.ipynb"
+    assert download.value.suggested_filename == "install.ipynb"
     notebook = nbformat.read(download.value.path(), as_version=4)
     assert any(cell.source.startswith("import set_env") for cell in notebook.cells)
