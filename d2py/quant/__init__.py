@@ -3,7 +3,7 @@
 from d2py.quant.calibration import Calibration, calibrate
 from d2py.quant.integer import to_integer
 from d2py.quant.options import Options, QuantizationWarning
-from d2py.quant.pipeline import quantize
+from d2py.quant.pipeline import assess, quantize
 from d2py.quant.plan import Plan, annotate
 from d2py.quant.reporting import Report, report
 from d2py.quant.rewriting import realize
@@ -18,6 +18,7 @@ __all__ = [
     "QuantizationWarning",
     "Report",
     "annotate",
+    "assess",
     "calibrate",
     "choose_scales",
     "protect",

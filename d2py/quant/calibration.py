@@ -61,8 +61,8 @@ class Statistics:
 class Probe:
     """The float model, compiled to return its inner tensors, as positions x channels.
 
-    Each tensor that the plan rounds has two more inputs: a step to round it to, and an offset to
-    add then. So one build serves both to calibrate and to try out any tensor's rounding.
+    Each tensor that the plan rounds has two more inputs: the step and the offset of a grid to
+    round it to. So one build serves both to calibrate and to try out any tensor's rounding.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -72,7 +72,9 @@ class Probe:
         knobs = {}
         for var in plan.rounded:
             shape = [size if a == plan.axis(var) else 1 for a, size in enumerate(shape_of(var))]
-            knobs[var] = [relax.Var(n, relax.TensorType(shape, "float32")) for n in ("step", "add")]
+            knobs[var] = [
+                relax.Var(n, relax.TensorType(shape, "float32")) for n in ("step", "shift")
+            ]
             self.idle[var] = np.full(shape, NO_ROUNDING, "float32"), np.zeros(shape, "float32")
         params = [*plan.mod["main"].params, *chain(*knobs.values())]
         with Rewriter(plan.mod).function(params) as graph:
@@ -81,7 +83,7 @@ class Probe:
                 new = graph.emit(graph.new(value), *layer_names(value))
                 if var in knobs:
                     step, offset = knobs[var]
-                    new = graph.emit(relax.op.round(new / step) * step + offset)
+                    new = graph.emit(relax.op.round((new - offset) / step) * step + offset)
                 graph.replace(var, new)
             graph.returns([as_rows(graph, graph.new(v), plan.axis(v)) for v in self.tensors])
         self.model = build(unnamed(graph.mod))
@@ -111,7 +113,10 @@ def unnamed(mod: tvm.IRModule) -> tvm.IRModule:
 
 @dataclass
 class Calibration:
-    """Each tensor's statistics, a few samples for later checks, and the model that ran them."""
+    """Each tensor's statistics, a few samples for later checks, and the model that ran them.
+
+    Taught in :doc:`/doc/quantization/calibration`.
+    """
 
     statistics: dict[relax.Var, Statistics]
     samples: list[Sample]

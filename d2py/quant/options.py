@@ -17,7 +17,10 @@ CHOICES = {
 
 
 class QuantizationWarning(UserWarning):
-    """The quantized model runs, but is not what its caller is likely to expect."""
+    """The quantized model runs, but is not what its caller is likely to expect.
+
+    Taught in :doc:`/doc/quantization/mobilenet`.
+    """
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Options:
             convolutions.
         skip_dense_layer: Whether to leave every dense layer in float.
         equalize: Whether each channel of an activation gets a range of its own.
+        align: Whether an equalized channel's grid is shifted onto its commonest value, where that
+            helps.
         correct_bias: Whether biases cancel the mean error that rounding causes.
         protect: Whether box decoding and the most sensitive layers stay in float. On by default,
             except for the "accelerator" preset and for "global_scale".
@@ -57,6 +62,7 @@ class Options:
     skip_conv_layers: Sequence[int | str] = ()
     skip_dense_layer: bool = False
     equalize: bool = True
+    align: bool = True
     correct_bias: bool = True
     protect: bool | None = None
     integer_only: bool = True

@@ -45,26 +45,35 @@ def quantize(
     if settings.accelerator and settings.integer_only:
         result = to_integer(result, settings.rounding)
 
+    report = assess(plan, grids, calibration if settings.check else None)
+    if report.output_snr is not None and report.output_snr < POOR_SNR:
+        warnings.warn(
+            "The quantized model is far from the float one: on the calibration data its last "
+            f"layers have a signal to noise of {report.output_snr:.1f} dB, where a good model has "
+            "20. Measure its accuracy before you use it. d2py.quant.report shows where the noise "
+            "arises, and skip_conv_layers leaves those layers in float.",
+            QuantizationWarning,
+            stacklevel=2,
+        )
+    return partition_like(report.attach(result), mod)
+
+
+def assess(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | None) -> Report:
+    """The report for a plan; with `calibration`, the noise is measured on its kept samples.
+
+    Taught in :doc:`/doc/quantization/mobilenet`.
+    """
     snr, output_snr = {}, None
-    if calibration and settings.check:
+    if calibration:
         noise = _measure(plan, grids, calibration)
         snr = {layer: decibels(noise[var]) for layer, var in plan.results.items()}
         heads = plan.heads or list(noise)
         output_snr = decibels(sum(noise[head] for head in heads) / len(heads))
-        if output_snr < POOR_SNR:
-            warnings.warn(
-                f"The quantized model is far from the float one: on the calibration data its last "
-                f"layers have a signal to noise of {output_snr:.1f} dB, where a good model has 20. "
-                "Measure its accuracy before you use it. d2py.quant.report shows where the noise "
-                "arises, and skip_conv_layers leaves those layers in float.",
-                QuantizationWarning,
-                stacklevel=2,
-            )
     layers = [
         Layer(plan.name(layer), multiply_adds(plan.flow.value(layer)), snr.get(layer), reason)
         for layer, reason in plan.layers.items()
     ]
-    return partition_like(Report(layers, output_snr).attach(result), mod)
+    return Report(layers, output_snr)
 
 
 def _measure(
@@ -76,7 +85,5 @@ def _measure(
     for sample in calibration.samples:
         references = calibration.probe(sample)
         for (var, noise), found in zip(noises.items(), model(*sample), strict=True):
-            if grid := grids.get(var):
-                found = (found.astype("float32") - grid.zero_point) * grid.scale
-            noise.add(references[var], found)
+            noise.add(references[var], grids[var].values(found) if var in grids else found)
     return {var: noise.ratio for var, noise in noises.items()}

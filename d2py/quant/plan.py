@@ -10,6 +10,7 @@ from tvm import relax
 
 from d2py.errors import InputError
 from d2py.graph import optimize
+from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, dtype_of, is_constant, op_name, operands, shape_of
 from d2py.graph.names import input_names, layer_name, layer_names
 from d2py.graph.patterns import ACTIVATIONS, CONVOLUTIONS, bias_after, channel_axis
@@ -45,6 +46,8 @@ def upstream(
 
 class Plan:
     """What to quantize in `mod`, as variables of its `main`. `annotate` makes one.
+
+    Taught in :doc:`/doc/quantization/writing-the-pass`.
 
     Attributes:
         layers: Each convolution and matmul, with the reason why it stays in float, or "".
@@ -137,7 +140,8 @@ class Plan:
         ops = {self.op(user) for user in users}
         if any(len(self.data(user)) > 1 for user in users if user in self.int8_layers):
             return False
-        if self.options.accelerator and not ops <= ELEMENTWISE | {"nn.conv2d", "matmul", "mean"}:
+        rescales = ELEMENTWISE | {"nn.conv2d", "matmul", "mean"}
+        if self.options.accelerator and not (ops <= rescales and self.op(var)):
             return False
         return self.options.equalize and (self.axis(var) == 1 or "nn.conv2d" not in ops)
 
@@ -227,8 +231,7 @@ def annotate(mod: tvm.IRModule, **options: Any) -> Plan:
     The options are those of `quantize`. Taught in :doc:`/doc/quantization/writing-the-pass`.
     """
     parsed = Options.parse(options)
-    if not isinstance(mod, tvm.IRModule):
-        raise InputError(f"Expected an IRModule, not {type(mod).__name__}; d2py.load makes one.")
+    check_module(mod)
     mod = optimize(inline_regions(mod))
     if any(op_name(value) == "dequantize" for value in Dataflow(mod["main"]).values.values()):
         raise InputError("The module is quantized already. d2py.build runs it as it is.")

@@ -24,7 +24,10 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `quantize` did to each layer, and the signal to noise, in dB, at the last ones."""
+    """What `quantize` did to each layer, and the signal to noise, in dB, at the last ones.
+
+    Taught in :doc:`/doc/quantization/mobilenet`.
+    """
 
     layers: list[Layer]
     output_snr: float | None

@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from d2py.graph.ir import array_of, const, is_constant, op_name
+from d2py.graph.ir import array_of, const, is_constant
 from d2py.graph.names import layer_names
 from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.rewrite import Rewriter
@@ -13,6 +13,8 @@ from d2py.quant.calibration import Calibration, as_rows, unnamed
 from d2py.quant.plan import Plan
 from d2py.quant.scales import Grid
 from d2py.quant.weights import Weights
+
+Versions = dict[relax.Var, relax.Expr]
 
 
 def realize(
@@ -51,9 +53,10 @@ class _Writer:
         self.graph, self.plan, self.grids = graph, plan, grids
         corrects = calibration and plan.options.correct_bias and plan.options.calibrated
         self.statistics = calibration.statistics if calibration and corrects else {}
-        self.exact: dict[relax.Var, relax.Expr] = {}  # before its own rounding
-        self.integers: dict[relax.Var, relax.Expr] = {}
-        self.restored: dict[relax.Var, relax.Expr] = {}  # dequantized
+        self.exact: Versions = {}  # before its own rounding
+        self.integers: Versions = {}
+        self.dequantized: Versions = {}
+        self.restored: Versions = {}  # with shares and offset put back
         self.biases: dict[relax.Var, np.ndarray] = {}
 
     def write(self, var: relax.Var) -> None:
@@ -63,43 +66,44 @@ class _Writer:
         elif var in self.biases:
             biased = with_operands(value, self.exact[value.args[0]], const(self.biases[var]))
             self.exact[var] = self.graph.emit(biased)
-        else:
-            # A float layer is spared its input's rounding, also through a concat or a split.
-            splits = op_name(value) == "split" and any(
-                u in plan.moved for u in plan.flow.users[var]
+        elif var in plan.moved or any(self.is_part(user) for user in plan.flow.users[var]):
+            # The exact copy spares a float layer its input's rounding through a concat or a split.
+            self.exact[var], self.dequantized[var] = (
+                self.line(var),
+                self.line(var, self.dequantized),
             )
-            spared = plan.layers.get(var) or var in plan.moved or splits
-            self.exact[var] = self.line(var, rounded=not spared)
-            if splits:
-                self.restored[var] = self.line(var, rounded=True)
+        else:
+            self.exact[var] = self.line(var, None if plan.layers.get(var) else self.restored)
         if var in self.grids:
-            self.store(var, self.line(var, rounded=True) if var in plan.moved else self.exact[var])
+            self.store(var)
 
-    def line(self, var: relax.Var, rounded: bool) -> relax.Expr:
-        """A copy of a line, which reads its operands either after or before their rounding."""
+    def is_part(self, var: relax.Var) -> bool:
+        return var in self.plan.moved and isinstance(self.plan.flow.value(var), relax.TupleGetItem)
+
+    def line(self, var: relax.Var, versions: Versions | None = None) -> relax.Expr:
+        """A copy of a line, which reads these versions of its operands, or else the exact ones."""
         for x in self.plan.data(var):
-            self.graph.replace(x, self.restored.get(x, self.exact[x]) if rounded else self.exact[x])
+            self.graph.replace(x, (versions or {}).get(x, self.exact[x]))
         value = self.plan.flow.value(var)
         return self.graph.emit(self.graph.new(value), *layer_names(value))
 
-    def store(self, var: relax.Var, x: relax.Expr) -> None:
+    def store(self, var: relax.Var) -> None:
         """Quantizes a tensor, and dequantizes it for the readers that are no int8 layers."""
-        grid, axis = self.grids[var], self.plan.axis(var)
-        scale, shares = grid.scale, None
+        (scale, zero, offset), axis = self.grids[var], self.plan.axis(var)
+        along = [-1 if a == axis else 1 for a in range(var.ty.ndim)]
+        x, shares = self.dequantized.get(var, self.exact[var]), None
+        if offset.any() and var not in self.plan.moved:
+            x = x + const(-offset.reshape(along))
         if np.ptp(scale) and (self.plan.options.accelerator or axis != 1):
             # Where a tensor may have only one scale, a multiplication equalizes its channels.
-            scale = scale.max(keepdims=True)
-            shares = (grid.scale / scale).reshape(
-                [-1 if a == axis else 1 for a in range(x.ty.ndim)]
-            )
+            scale, shares = scale.max(keepdims=True), scale.reshape(along) / scale.max()
             x = x * const(1 / shares)
-        pair = _compact(scale), _compact(grid.zero_point), axis
-        self.integers[var] = self.graph.emit(
-            relax.op.quantize(x, *pair, grid.zero_point.dtype.name)
-        )
-        restored = relax.op.dequantize(self.integers[var], *pair)
+        pair = _compact(scale), _compact(zero), axis
+        self.integers[var] = self.graph.emit(relax.op.quantize(x, *pair, zero.dtype.name))
+        x = self.dequantized[var] = self.graph.emit(relax.op.dequantize(self.integers[var], *pair))
+        x = x if shares is None else x * const(shares)
         self.restored[var] = self.graph.emit(
-            restored if shares is None else restored * const(shares)
+            x + const(offset.reshape(along)) if offset.any() else x
         )
 
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
@@ -112,9 +116,10 @@ class _Writer:
         pair = const(scales, "float32"), const(0, "int8"), weights.axis
         w = op.dequantize(const(weights.integers), *pair)
         result = self.graph.emit(with_operands(call, self.graph.emit(x), self.graph.emit(w)))
-        if data not in self.statistics or self.plan.axis(data) != channel_axis(call):
+        seen = self.statistics.get(data) if self.plan.axis(data) == channel_axis(call) else None
+        correction = weights.bias_correction(seen).astype("float32")
+        if not correction.any():
             return result
-        correction = weights.bias_correction(self.statistics[data]).astype("float32")
         correction = correction if weights.axis else correction.reshape(1, -1, 1, 1)
         biased, bias = bias_after(self.plan.flow, var)
         if bias is None:

@@ -1,6 +1,6 @@
 """Step three: a scale and a zero point for each 8-bit tensor."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
@@ -14,23 +14,30 @@ from d2py.quant.plan import Plan
 
 NARROWEST = 1 / 256  # a channel's range, against the widest: a dead channel needs some range too
 # An unseen sample may overshoot its range by this factor, in this share of the channels.
-OVERSHOOT, OVERSHOOTING = 1.5, 0.01
+OVERSHOOT, OVERSHOOTING = 1.2, 0.01
+WORTH_ALIGNING = 0.25  # of the usual rounding noise, step**2 / 12, in a tenth of the channels
 
 
-@dataclass(frozen=True)
-class Grid:
-    """The 256 values that a tensor can take: `(integer - zero_point) * scale`.
+class Grid(NamedTuple):
+    """The 256 values that a tensor can take: `(integer - zero_point) * scale + offset`.
 
-    `scale` and `zero_point` hold one number for each channel, or one for all.
+    Each field holds one number for each channel, or one for all. Taught in
+    :doc:`/doc/quantization/arithmetic`.
     """
 
     scale: np.ndarray
     zero_point: np.ndarray
+    offset: np.ndarray = np.zeros(1, "float32")
+
+    def values(self, integers: np.ndarray) -> np.ndarray:
+        """What integers stand for, in an array of positions x channels."""
+        return (integers.astype("float32") - self.zero_point) * self.scale + self.offset
 
     def snap(self, rows: np.ndarray) -> np.ndarray:
-        """The nearest value on the grid, for an array of positions x channels."""
-        limits, zero = np.iinfo(self.zero_point.dtype), self.zero_point.astype("float32")
-        return np.rint(rows / self.scale).clip(limits.min - zero, limits.max - zero) * self.scale
+        """The nearest values on the grid, for an array of positions x channels."""
+        limits = np.iinfo(self.zero_point.dtype)
+        integers = np.rint((rows - self.offset) / self.scale) + self.zero_point
+        return self.values(integers.clip(limits.min, limits.max))
 
 
 def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[relax.Var, Grid]:
@@ -50,7 +57,13 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
                 'calibrate_mode="global_scale" guesses the ranges.'
             )
         else:
-            grids[var] = _calibrated(plan, var, calibration.statistics[var])
+            equalize = plan.equalizes(var)
+            # Only axis 1 can have a zero point for each channel.
+            symmetric = options.accelerator or (equalize and plan.axis(var) != 1)
+            grids[var] = calibrated_grid(calibration.statistics[var], options, equalize, symmetric)
+            # An offset before a mean would cost the kernels a float tensor.
+            if equalize and options.align and "mean" not in map(plan.op, plan.flow.users[var]):
+                grids[var] = aligned(grids[var], calibration.statistics[var])
     for var, sources in plan.moved.items():
         grids[var] = _moved(plan, var, [grids[source] for source in sources])
     return grids
@@ -81,20 +94,17 @@ def _divergence(counts: np.ndarray, end: int, levels: int = 128) -> float:
     return float(p @ np.log(p / q) / p.sum())
 
 
-def _calibrated(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
-    options = plan.options
+def calibrated_grid(seen: Statistics, options: Options, equalize: bool, symmetric: bool) -> Grid:
+    """The grid for a tensor with these statistics. It always holds 0, which padding needs."""
     low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
     if seen.samples == 1:
         low[1], high[1] = low[0] / 2, high[0] / 2
-    equalizes = plan.equalizes(var)
-    # Only axis 1 can have a zero point for each channel.
-    symmetric = options.accelerator or (equalizes and plan.axis(var) != 1)
     if symmetric:
         high = np.maximum(high, -low)
         low = -high
     if not (high - low).any():
         return _symmetric(np.array([1e-10]), options)
-    low, high = _equalized(low, high, seen.samples) if equalizes else (low.min(), high.max())
+    low, high = _equalized(low, high, seen) if equalize else (low.min(), high.max())
     if options.calibrate_mode != "min_max":
         reach = np.maximum(high, -low)
         reach = reach * (
@@ -111,7 +121,27 @@ def _calibrated(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
     return Grid(scale.astype("float32"), zero.astype("uint8"))
 
 
-def _equalized(low: np.ndarray, high: np.ndarray, samples: int) -> tuple[np.ndarray, np.ndarray]:
+def aligned(grid: Grid, seen: Statistics) -> Grid:
+    """`grid`, shifted by less than half a step to where each channel's values crowd.
+
+    Flat parts of a photo give a channel one value over and over. Its rounding error is then the
+    same everywhere, and later layers add that up where they would average noise away.
+    """
+    angles = seen.rows / grid.scale % 1 * (2 * np.pi)
+    offset = np.arctan2(np.sin(angles).sum(0), np.cos(angles).sum(0)) / (2 * np.pi) * grid.scale
+    before, after = (
+        np.mean(((g.snap(seen.rows) - seen.rows) / grid.scale) ** 2, 0)
+        for g in (grid, grid._replace(offset=offset))
+    )
+    helps = before - after > WORTH_ALIGNING / 12
+    if seen.positions < len(seen.rows) or helps.mean() < 0.1:
+        return grid
+    return grid._replace(offset=np.where(after < before, offset, 0).astype("float32"))
+
+
+def _equalized(
+    low: np.ndarray, high: np.ndarray, seen: Statistics
+) -> tuple[np.ndarray, np.ndarray]:
     """A range for each channel, between its own (the finest) and the tensor's (the safest).
 
     The range is `widest * (own / widest) ** strength`. Leaving out each channel's most extreme
@@ -125,8 +155,8 @@ def _equalized(low: np.ndarray, high: np.ndarray, samples: int) -> tuple[np.ndar
     extra = widest * own**strength - (high[0] - low[0])
     above, below = high.max() - high[0], low[0] - low.min()
     upward = above / np.maximum(above + below, 1e-30)
-    # Few samples understate the extremes, unless two agree on one, as they do for pixels or ReLU6.
-    margin = min(1 + 4 / samples, 2)
+    # Few samples, or small ones, understate an extreme, unless two agree on it, as for ReLU6.
+    margin = min(1 + 4 / seen.samples + 20 / np.sqrt(seen.positions), 2)
     return (
         (low[0] - extra * (1 - upward)) * np.where(low[0] == low[1], 1, margin),
         (high[0] + extra * upward) * np.where(high[0] == high[1], 1, margin),
@@ -140,7 +170,7 @@ def _symmetric(scale: np.ndarray, options: Options) -> Grid:
 
 def _moved(plan: Plan, var: relax.Var, grids: list[Grid]) -> Grid:
     """The grid under which each channel of a copy keeps the meaning that it had in its source."""
-    if len(grids) == 1 and grids[0].scale.size == 1:
+    if len(grids) == 1 and max(field.size for field in grids[0]) == 1:
         return grids[0]
     value, channels = plan.flow.value(var), slice(None)
     if op_name(value) == "strided_slice":
@@ -151,6 +181,5 @@ def _moved(plan: Plan, var: relax.Var, grids: list[Grid]) -> Grid:
             start = sum(split_sizes(split)[: value.index])
             channels = slice(start, start + shape_of(var)[1])
     sizes = [shape_of(source)[1] for source in plan.moved[var]]
-    scale = np.concatenate([np.resize(g.scale, size) for g, size in zip(grids, sizes)])
-    zero = np.concatenate([np.resize(g.zero_point, size) for g, size in zip(grids, sizes)])
-    return Grid(scale[channels], zero[channels])
+    joined = (np.concatenate(list(map(np.resize, field, sizes))) for field in zip(*grids))
+    return Grid(*(field[channels] for field in joined))

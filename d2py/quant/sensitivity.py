@@ -15,9 +15,9 @@ from d2py.quant.weights import Weights
 Trial = Callable[[list[relax.Var]], float]
 
 # Noise is measured against the signal's variance, and at the last layers unless it says otherwise.
-GOOD_ENOUGH = 10**-2.4  # 24 dB
-SUSPECT = 0.05  # of all the noise, from one tensor alone
-LEAST_GAIN, GAIN_FOR_ALL = 1.0, 100.0  # dB that float must win: at all, and for all multiply-adds
+GOOD_ENOUGH = 10**-2.1  # 21 dB
+SUSPECT = 0.02  # of all the noise, from one tensor alone
+PRICE_OF_TENSOR, PRICE_OF_WORK = 0.25, 40.0  # dB that float must win: a tensor, all multiply-adds
 WEIGHT_NOISE = 1e-2  # 20 dB, at the layer's own output
 MOST_IN_FLOAT = 0.15  # of the multiply-adds
 
@@ -73,23 +73,23 @@ def protect(plan: Plan, calibration: Calibration) -> Plan:
     noise = noise_of(plan.rounded)
     if noise <= GOOD_ENOUGH:
         return plan
-    for alone, var in sorted(_search(plan.rounded, noise_of, SUSPECT * noise), key=lambda s: -s[0]):
+    # Suspects go cumulatively: sparing one tensor may win nothing until the next is spared too.
+    best, best_score = plan, decibels(noise) - PRICE_OF_WORK * in_float(plan)
+    suspects = sorted(_search(plan.rounded, noise_of, SUSPECT * noise), key=lambda s: -s[0])
+    for count, (alone, var) in enumerate(suspects, 1):
         tried = without(var, f"rounding {plan.name(var)} alone gives {decibels(alone):.0f} dB")
-        if noise > GOOD_ENOUGH and in_float(tried) <= MOST_IN_FLOAT:
-            less = noise_of(tried.rounded)
-            price = max(LEAST_GAIN, GAIN_FOR_ALL * (in_float(tried) - in_float(plan)))
-            if decibels(less) - decibels(noise) >= price:
-                plan, noise = tried, less
-    return plan
+        if in_float(tried) <= MOST_IN_FLOAT:
+            plan, noise = tried, noise_of(tried.rounded)
+            score = decibels(noise) - PRICE_OF_WORK * in_float(plan) - PRICE_OF_TENSOR * count
+            if score > best_score:
+                best, best_score = plan, score
+    return best
 
 
 def _trial(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration) -> Trial:
     """A function that measures the noise at the last layers with only some tensors rounded."""
-    probe, roundings = calibration.probe, {}
-    for var in plan.rounded:
-        rows, users = calibration.statistics[var].rows, plan.flow.users[var]
-        corrected = plan.options.correct_bias and "mean" not in map(plan.op, users)
-        roundings[var] = grids[var].scale, (rows - grids[var].snap(rows)).mean(0) * corrected
+    probe = calibration.probe
+    roundings = {var: (grids[var].scale, grids[var].offset) for var in plan.rounded}
     references = [
         [found[h].copy() for h in plan.heads] for found in map(probe, calibration.samples)
     ]

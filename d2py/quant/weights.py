@@ -30,18 +30,20 @@ class Weights:
         self.scale = np.where(peak > 1e-20, peak, peak.max() + 1e-20) / 127
         if options.weight_scale == "power2":
             self.scale = np.exp2(np.ceil(np.log2(self.scale)))
-        self.integers = np.rint(self.folded / self.scale).astype("int8")
+        self.integers = _round(self.folded / self.scale)
 
-    def bias_correction(self, seen: Statistics) -> np.ndarray:
-        """What each output loses on average to the rounding of the weights and of the input.
-
-        It is 0 where that cannot be told from the noise of the samples: it would not help there.
-        """
+    def bias_correction(self, seen: Statistics | None) -> np.ndarray:
+        """What to add to the bias: the input grid's offset, which the layer does not see, and
+        what rounding loses on average, where that stands out from the noise of the samples."""
         coverage = self._coverage()
+        rounded = self.integers * self.scale * coverage
+        correction = self._apply(rounded, self.grid.offset[None])[0]
+        if seen is None:
+            return correction
         exact = self._apply(self.folded * coverage, seen.rows)
-        lost = exact - self._apply(self.integers * self.scale * coverage, self.grid.snap(seen.rows))
-        mean = lost.mean(0)
-        return np.where(mean**2 * min(seen.positions, len(lost)) > lost.var(0), mean, 0)
+        lost = exact - self._apply(rounded, self.grid.snap(seen.rows))
+        helps = lost.mean(0) ** 2 * min(seen.positions, len(lost)) > lost.var(0)
+        return correction + lost.mean(0) * helps
 
     def noise(self, seen: Statistics) -> float:
         """The variance that rounding the weights adds to the output, against the output's own."""
@@ -68,3 +70,18 @@ class Weights:
             read = np.add.outer(taps, outputs) - ints(attrs.padding)[axis]
             shares.append(((read >= 0) & (read < shape_of(self.layer.args[0])[2 + axis])).mean(1))
         return np.outer(*shares).astype("float32")
+
+
+def _round(weights: np.ndarray) -> np.ndarray:
+    """Rounds so that the errors of each spatial kernel nearly cancel.
+
+    Neighbouring pixels are alike, so a kernel's error is mostly that of its sum. The weights that
+    lie nearest to a tie go the other way, until the sum is right.
+    """
+    taps = weights.reshape(*weights.shape[:2], -1)
+    rounded = np.rint(taps)
+    lost = taps - rounded
+    missing = np.rint(lost.sum(-1, keepdims=True))
+    rank = np.argsort(np.argsort(-lost * np.sign(missing), stable=True), stable=True)
+    rounded += np.sign(missing) * (rank < np.abs(missing))
+    return rounded.clip(-127, 127).reshape(weights.shape).astype("int8")
