@@ -47,12 +47,13 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"none of these engines runs here: choose from {', '.join(ENGINES)}")
     if options.avx2:
         os.environ.update(AVX2_ONLY)
-    if options.fresh:
-        shutil.rmtree(CACHE, ignore_errors=True)
+    works = works or SUITES[suite]
+    for work in works if options.fresh else []:
+        shutil.rmtree(CACHE / work.name, ignore_errors=True)
 
     report, failed = Report(suite, _setting(options), []), False
     print(f"{report.setting['cpu']}, {CORES} usable cores" + ", AVX2 only" * options.avx2)
-    for work in works or SUITES[suite]:
+    for work in works:
         engines = [engine for engine in engines_for(work) if engine.name in names]
         for threads in sorted(set(options.threads)) if engines else []:
             print(f"\n{work.name}, {threads} thread{'s' * (threads > 1)}", flush=True)
@@ -91,7 +92,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--threads", nargs="+", type=_positive, default=[1, CORES], help="default: one, and all")
     add("--rounds", type=_positive, default=11, help="turns for each engine (default: 11)")
     add("--avx2", action="store_true", help="use AVX2 only; leaves out engines that cannot be held")
-    add("--fresh", action="store_true", help="export, quantize and build everything again")
+    add("--fresh", action="store_true", help="export, quantize and build these models again")
     add("--record", action="store_true", help="replace the result file that the book shows")
     return parser
 

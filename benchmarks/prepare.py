@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import d2py
-from benchmarks import peers
+from benchmarks import peers, workloads
 from benchmarks.worker import Process
 from benchmarks.workloads import PhotoToBoxes, Workload
 from d2py.utils.file import atomic_write
@@ -52,9 +52,9 @@ def prepare(step: Step, work: Workload, target: str | None) -> Prepared:
         work = work.detector
     target = target if step.by_target else None
     source = prepare(step.source, work, target) if step.source else None
-    code = [Path(inspect.getfile(part)) for part in (peers, Workload, Step)]
-    files = [*code, *([source.path] if source else work.files)]
-    key = _digest([repr(work), *map(_version, step.tools), *map(Path.read_bytes, files)])
+    code = [peers, workloads, getattr(step.make, "func", step.make)]
+    recipe = [repr(work), *map(inspect.getsource, code), *map(_version, step.tools)]
+    key = _digest([*recipe, *map(Path.read_bytes, [source.path] if source else work.files)])
     home = CACHE / work.name / "-".join(filter(None, [step.file, target]))
     folder = home / key
     if not folder.exists():

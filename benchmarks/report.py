@@ -131,8 +131,8 @@ class Report:
                 yield Comparison(
                     f"{ours.model}, {ours.precision}",
                     ours.threads,
-                    f"{ours.median_ms:.3g} ms",
-                    f"{peer.engine}, {peer.median_ms:.3g} ms",
+                    f"{_short(ours.median_ms)} ms",
+                    f"{peer.engine}, {_short(peer.median_ms)} ms",
                     peer.median_ms / ours.median_ms,
                     goal,
                     sound=not ours.inexact or ours.error <= peer.error,
@@ -153,7 +153,7 @@ def _yolo_goals(race: Sequence[Result]) -> Iterator[Comparison]:
             ("peak memory", "MB", ours.peak_mb, peer.engine, peer.peak_mb),
             ("load and build", "s", ours.build_seconds, "a limit", 20),
         ]:
-            figures = f"{mine:.3g} {unit}", f"{rival}, {theirs:.3g} {unit}"
+            figures = f"{_short(mine)} {unit}", f"{rival}, {_short(theirs)} {unit}"
             yield Comparison(f"yolo11n, {what}", ours.threads, *figures, theirs / mine, 1.0)
 
 
@@ -167,11 +167,16 @@ def result_rows(race: Sequence[Result]) -> list[Row]:
     return [
         {
             "Engine": result.engine,
-            "Median, ms": f"{result.median_ms:.4g}",
-            "Middle half, ms": f"{result.low_ms:.4g} to {result.high_ms:.4g}",
+            "Median, ms": _short(result.median_ms),
+            "Middle half, ms": f"{_short(result.low_ms)} to {_short(result.high_ms)}",
             "Error": f"{result.error:.1e}" + (" (inexact)" if result.inexact else ""),
             "Peak, MB": round(result.peak_mb),
             "Build, s": f"{result.build_seconds:.1f}",
         }
         for result in race
     ]
+
+
+def _short(number: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{number:.3g}" if number < 100 else f"{number:,.0f}"

@@ -42,8 +42,8 @@ class Process:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._signal(signal.SIGKILL)
+    def __exit__(self, error: object, *_: object) -> None:
+        self._signal(signal.SIGKILL if error else signal.SIGCONT)
         self._pool.shutdown()
 
     def _signal(self, number: int) -> None:

@@ -10,7 +10,10 @@ from d2py.errors import InputError
 
 
 class BoxedPhoto(NamedTuple):
-    """A photo's file, its objects' boxes (left, top, right, bottom, in pixels) and classes."""
+    """A photo's file, its objects' boxes (left, top, right, bottom, in pixels) and classes.
+
+    Taught in :doc:`/doc/yolo/detection`.
+    """
 
     path: Path
     boxes: np.ndarray
@@ -33,7 +36,10 @@ def read_yolo_labels(photos: FilePath, labels: FilePath) -> list[BoxedPhoto]:
 
 
 def read_coco_sample(root: FilePath, split: str = "val") -> list[BoxedPhoto]:
-    """The "train" or "val" photos of the book's COCO sample, with their boxes."""
+    """The "train" or "val" photos of the book's COCO sample, with their boxes.
+
+    Taught in :doc:`/doc/yolo/detection`.
+    """
     folder = f"{split}2017"
     return read_yolo_labels(
         Path(root, "images", folder), Path(root, "object_detection", "labels", folder)
@@ -41,7 +47,10 @@ def read_coco_sample(root: FilePath, split: str = "val") -> list[BoxedPhoto]:
 
 
 def read_imagenet_sample(folder: FilePath) -> list[tuple[Path, int]]:
-    """(file, class index) for photos whose names begin with a WordNet id: n01440764_tench.JPEG."""
+    """(file, class index) for photos whose names begin with a WordNet id: n01440764_tench.JPEG.
+
+    Taught in :doc:`/doc/quantization/mobilenet`.
+    """
     from timm.data import ImageNetInfo  # here, since it loads torch
 
     classes = {wordnet_id: index for index, wordnet_id in enumerate(ImageNetInfo().label_names())}

@@ -13,7 +13,10 @@ from d2py.errors import InputError
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a resized photo lies on the model's input, the canvas. Pairs are (height, width)."""
+    """Where a resized photo lies on the model's input, the canvas. Pairs are (height, width).
+
+    Taught in :doc:`/doc/yolo/preprocessing`.
+    """
 
     photo: tuple[int, int]
     resized: tuple[int, int]

@@ -54,8 +54,10 @@ def read_photo(photo: Photo) -> np.ndarray:
             return _from_image(image)
     except Exception as error:  # each of Pillow's decoders fails in its own way
         name = getattr(photo, "filename", "") or photo
+        # Ultralytics patches Pillow to import a plug-in after any failure, which hides the cause.
+        cause = error.__context__ if isinstance(error, ImportError) else error
         raise InputError(
-            f"Cannot read {name} as a photo: {error}. Replace it with a whole JPEG or PNG file."
+            f"Cannot read {name} as a photo: {cause}. Replace it with a whole JPEG or PNG file."
         ) from error
 
 

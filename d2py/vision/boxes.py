@@ -8,7 +8,10 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """What a detector found in one photo: boxes of shape (N, 4), N scores and N classes."""
+    """What a detector found in one photo: boxes of shape (N, 4), N scores and N classes.
+
+    Taught in :doc:`/doc/yolo/detection`.
+    """
 
     boxes: np.ndarray
     scores: np.ndarray

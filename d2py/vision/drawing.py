@@ -23,6 +23,7 @@ def draw(
     pen, line = ImageDraw.Draw(image), max(round(max(image.size) / 250), 1)
     font = ImageFont.load_default(max(8 * line, 11))
     found = found.best(len(found))[::-1]  # the best is drawn last, on top
+    labels = []
     for box, score, index in zip(found.boxes, found.scores, found.classes.tolist(), strict=True):
         try:
             label = f"{index if names is None else names[index]} {score:.2f}"
@@ -32,6 +33,8 @@ def draw(
         colour = tuple(round(255 * part) for part in rgb)
         (left, right), (top, bottom) = sorted(box[0::2]), sorted(box[1::2])
         pen.rectangle((left, top, right, bottom), outline=colour, width=line)
+        labels.append((label, left, top, colour))
+    for label, left, top, colour in labels:  # after all the boxes, so that no line crosses them
         *_, width, height = pen.textbbox((2 * line, line), label, font)
         x, y = max(min(left, image.width - width), 0), max(top - height, 0)
         pen.rectangle((x, y, x + width, y + height), fill=colour)

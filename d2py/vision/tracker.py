@@ -49,7 +49,8 @@ class NanoTracker:
     def update(self, frame: Photo) -> tuple[np.ndarray, float]:
         """The object's box in the next frame, and the head's confidence in it, from 0 to 1."""
         rgb, zoom = read_photo(frame), self.zoom
-        (logits,), (reach,) = self.head(self.template, self.search(self.crop(rgb, SEARCH_SIDE))[0])
+        (features,) = self.search(self.crop(rgb, SEARCH_SIDE))
+        (logits,), (reach,) = self.head(self.template, features)
         scores = (1 + np.tanh((logits[1] - logits[0]) / 2)) / 2  # the softmax of two classes
 
         # Each cell proposes a box by its distances to the left, top, right and bottom edges.
