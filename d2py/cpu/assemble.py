@@ -54,7 +54,8 @@ def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[
             kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
         builder.emit(relax.Call(kernels[key], [arena, *map(tensor, step.storages)]), "_")
         calls.append((step.layer, kernels[key].name_hint))
-    outputs = builder.emit(relax.Tuple([tensor(storage) for storage in schedule.outputs]))
+    results = [tensor(storage) for _, storage in sorted(schedule.outputs.items())]
+    outputs = builder.emit(relax.Tuple(results))
     body = builder.normalize(relax.SeqExpr([builder._end_block()], outputs))
     builder.end_scope()
     main = relax.Function(params, body, is_pure=False, attrs=mod["main"].attrs)

@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -40,7 +41,7 @@ def _pad(call: relax.Call, _: Rewriter) -> relax.Expr | None:
             )
             x = op.concat([*before, x, *after], axis)
         else:
-            style = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+            style: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
             x = op.take(x, const(np.pad(np.arange(shape[axis]), widths[axis], style)), axis)
         shape[axis] += sum(widths[axis])
     return x

@@ -40,18 +40,17 @@ def layer_data(call: relax.Call, flow: Dataflow) -> tuple[relax.Expr, np.ndarray
     """
     data, axis = call.args[0], -1 if op_name(call) == "matmul" else 1
     shifted, channels = flow.value(data), shape_of(data)[axis]
-    if (
-        op_name(shifted) == "subtract"
-        and dtype_of(data) == "int32"
-        and is_constant(shifted.args[1])
-    ):
-        widened = flow.value(shifted.args[0])
-        if op_name(widened) == "astype" and shape_of(widened) == shape_of(data):
-            source, zero = widened.args[0], array_of(shifted.args[1])
-            per_channel = zero.ndim == len(shape_of(data)) and zero.shape[axis] == zero.size
-            if dtype_of(source) in BYTES and (per_channel or zero.size == 1):
-                if np.array_equal(zero, zero.astype(dtype_of(source))):
-                    return source, np.broadcast_to(zero.ravel(), channels)
+    if op_name(shifted) == "subtract" and is_constant(shifted.args[1]):
+        widened, zero = flow.value(shifted.args[0]), array_of(shifted.args[1])
+        by_channel = zero.ndim == len(shape_of(data)) and zero.shape[axis] == zero.size
+        if (
+            _is_widening(widened)
+            and (op_name(widened), dtype_of(widened)) == ("astype", "int32")
+            and shape_of(widened) == shape_of(data)
+            and (by_channel or zero.size == 1)
+            and np.array_equal(zero, zero.astype(dtype_of(widened.args[0])))
+        ):
+            return widened.args[0], np.broadcast_to(zero.ravel(), channels)
     return data, np.zeros(channels, "int32")
 
 

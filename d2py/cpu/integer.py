@@ -40,7 +40,12 @@ class Grid(NamedTuple):
     def equals(self, other: "Grid") -> bool:
         if self.is_uniform and other.is_uniform:
             return bool(self.scale[0] == other.scale[0] and self.zero[0] == other.zero[0])
-        return all(np.array_equal(mine, theirs) for mine, theirs in zip(self, other, strict=True))
+        same = np.array_equal
+        return (
+            self.axis == other.axis
+            and same(self.scale, other.scale)
+            and same(self.zero, other.zero)
+        )
 
     def arguments(self) -> tuple[relax.Expr, relax.Expr, int]:
         if self.is_uniform:
@@ -62,7 +67,7 @@ def _grid(call: relax.Expr, kind: str) -> Grid | None:
 def sink_dequantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """move(dequantize(q)) = dequantize(move(q)), where the grid can follow the move."""
     name = op_name(call)
-    source = rewriter.value(call.args[0]) if name and call.args else None
+    source = rewriter.value(call.args[0]) if name and call.args else call
     grid = _grid(source, "dequantize")
     if grid is None:
         return None

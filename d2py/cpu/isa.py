@@ -1,7 +1,7 @@
 """The one table of instruction sets. No kernel knows more of a CPU than its row here."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target.codegen import llvm_cpu_has_features, llvm_get_cpu_archlist, llvm_get_system_triple
@@ -66,7 +66,7 @@ INSTRUCTION_SETS = {
         InstructionSet("generic", "", (), 4, 16, widening(plain_pairs), dot_registers=2),
     )
 }
-Target = str | dict[str, Any] | tvm.target.Target | None
+Target: TypeAlias = str | dict[str, Any] | tvm.target.Target | None
 
 
 def instruction_set(target: Target = None) -> InstructionSet:

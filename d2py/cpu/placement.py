@@ -28,9 +28,9 @@ class Placement:
                 self._require(layer_data(call, flow)[0], padding)
         for group in reversed(groups):  # a slice of channels shares its border with the whole
             call = flow.value(group.result)
-            if op_name(call) == "strided_slice" and group.result in self.moves:
-                if group.result in self.images and set(cuts(call)) == {1}:
-                    self._require(call.args[0], self.images[group.result])
+            is_slice = op_name(call) == "strided_slice" and group.result in self.moves
+            if is_slice and group.result in self.images and set(cuts(call)) == {1}:
+                self._require(call.args[0], self.images[group.result])
         for group in groups:
             if group.family == "concat":
                 axis, parts = concat_parts(flow.value(group.result))

@@ -60,7 +60,7 @@ class Schedule:
         self.views = {param: View.whole(self._tensor(param)) for param in main.params}
         groups = fuse(self.flow)
         self.placement = Placement(self.flow, groups)
-        self.outputs: list[Storage | None] = [None] * len(self.flow.outputs)
+        self.outputs: dict[int, Storage] = {}
         for self.group in groups:
             result = self.group.result
             if self.group.family == "generic":
@@ -207,11 +207,11 @@ class Schedule:
     def _hand_out(self, expr: relax.Expr) -> None:
         """Gives each output that is `expr` a tensor that nothing else shares."""
         for position, output in enumerate(self.flow.outputs):
-            if output.same_as(expr) and self.outputs[position] is None:
+            if output.same_as(expr) and position not in self.outputs:
                 view = self.view(expr)
                 storage = self._whole(view)
                 # A generic operator may return its operand, and that may be the caller's array.
-                if storage in self.outputs or storage in self._borrowed:
+                if storage in self.outputs.values() or storage in self._borrowed:
                     storage = self._copy(view, View.whole(Storage(view.shape, view.dtype))).storage
                 self.outputs[position] = storage
 
@@ -221,10 +221,10 @@ class Schedule:
         return storage
 
     def _copy(self, source: View, destination: View) -> View:
-        if replace(source, halo=NO_HALO) != replace(destination, halo=NO_HALO):
-            if math.prod(source.shape):
-                with self._kernel("copy", copy := Formula.copy(source, destination)) as k:
-                    pointwise(k, copy)
+        is_there = replace(source, halo=NO_HALO) == replace(destination, halo=NO_HALO)
+        if math.prod(source.shape) and not is_there:
+            with self._kernel("copy", copy := Formula.copy(source, destination)) as k:
+                pointwise(k, copy)
         return destination
 
     @contextmanager

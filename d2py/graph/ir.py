@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tvm
@@ -43,10 +44,10 @@ def const(value: np.typing.ArrayLike, dtype: str | None = None) -> relax.Expr:
     return relax.const(tvm.runtime.tensor(np.asarray(value, dtype, order="C")))
 
 
-def ints(values: object) -> tuple[int, ...]:
+def ints(values: Any) -> tuple[int, ...]:
     """An attribute's or an argument's whole numbers, however TVM boxes them."""
     items = values.fields if isinstance(values, relax.Tuple) else values
-    return tuple(int(item) for item in items)  # type: ignore[attr-defined]
+    return tuple(int(item) for item in items)
 
 
 def bindings(func: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import tvm
 from tvm import relax
+from tvm_ffi import structural_equal
 
 from d2py.graph.ir import Dataflow, operands
 from d2py.graph.names import layer_names, named
@@ -24,6 +25,7 @@ class Rewriter:
         self._new: dict[relax.Expr, relax.Expr] = {}
         self._values: dict[relax.Var, relax.Expr] = {}
         self._readers: Counter[relax.Expr] = Counter()
+        self._keepable: relax.Expr | None = None  # the line being copied, if its type is as it was
         self._names: tuple[str, ...] = ()
         self._results: list[relax.Expr] = []
 
@@ -55,6 +57,11 @@ class Rewriter:
         """Binds `expr`, innermost call first. Calls that have no name yet get `names`,
         which default to those of the line being copied."""
         names = names or self._names
+        if expr.same_as(self._keepable) and (expr.span or not names):
+            # Under its old variable, so that the lines that read it need no new type inference.
+            self.builder.emit_normalized(relax.VarBinding(self.var, expr))
+            self._values[self.var], self._keepable = expr, None
+            return self.var
         if isinstance(expr, relax.Tuple):
             return relax.Tuple([self.emit(field, *names) for field in expr.fields])
         if isinstance(expr, relax.TupleGetItem):
@@ -75,19 +82,23 @@ class Rewriter:
 
     def copy(self, *rules: Rule) -> None:
         """Copies every line. The first rule that returns an expression for a call replaces it."""
-        for self.var, value in self.old.values.items():
-            self._names = layer_names(value)
-            copied = self.new(value)
+        for var, value in self.old.values.items():
+            self.var, self._names = var, layer_names(value)
+            reads = operands(value)
+            is_changed = not all(self.new(read).same_as(read) for read in reads)
+            copied, self._keepable = self.new(value) if is_changed else value, None
             if isinstance(copied, relax.Call):
-                copied = self.builder.normalize(copied)
+                copied = self.builder.normalize(copied) if is_changed else copied
+                if isinstance(var, relax.DataflowVar) and structural_equal(copied.ty, var.ty):
+                    self._keepable = copied
                 proposals = (rule(copied, self) for rule in rules)
                 copied = next((found for found in proposals if found is not None), copied)
             result = self.emit(copied)
             if not result.same_as(copied) or isinstance(value, relax.Call):
                 # A line that turns out to be one of its own operands no longer reads it.
-                self._readers[result] -= any(self.new(o).same_as(result) for o in operands(value))
+                self._readers[result] -= any(self.new(o).same_as(result) for o in reads)
             self.replace(self.var, result)
-        self.var, self._names = None, ()
+        self.var, self._names, self._keepable = None, (), None
         self._results = [self.new(output) for output in self.old.outputs]
 
     def returns(self, results: Sequence[relax.Expr]) -> None:

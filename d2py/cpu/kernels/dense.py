@@ -46,11 +46,12 @@ def convolution(
     groups = image.shape[1] // depth
     fill_padding(k, image, padding, zero)
     per_image, per_channel, down, right = image.strides
+    pixel_steps = per_image, per_channel * depth, down * strides[0], right * strides[1]
+    tap_steps = down * dilation[0], right * dilation[1], per_channel
     windows = View(
         image.storage,
         (n, groups, rows, columns, height, width, depth),
-        (per_image, per_channel * depth, down * strides[0], right * strides[1])
-        + (down * dilation[0], right * dilation[1], per_channel),
+        pixel_steps + tap_steps,
         image.offset - padding[0] * down - padding[1] * right,
     )
     weights = weights.reshape((groups, 1, 1, -1, depth, height, width))
@@ -164,7 +165,7 @@ def _arranged(
         flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min
         products = (zero.astype("int32") + flip)[..., None] * weights.array()
         first = -products.sum(tuple(tap_axes), "int32")
-    # The pixels of a tile must share their weights, so the axes along which they do not stay outside.
+    # The pixels of a tile must share their weights, so axes that change the weights stay outside.
     fixed = max((axis + 1 for axis in range(rank) if weights.strides[axis]), default=0)
     *more, rows, columns = [1, *merged([data, *epilogue.views], range(fixed, rank))]
     pixels = (*epilogue.shape[:fixed], *more[1:], rows, columns)

@@ -168,12 +168,12 @@ def formula(
         return view.slice(axis, 0, 1), [*offsets, steps.reshape(along(axis, len(view.shape)))]
 
     def new_term(var: relax.Expr) -> Term:
-        call = calls.get(var)
+        call = calls.get(var, var)
         if var.same_as(computed) or (op_name(call) == "astype" and call.args[0].same_as(computed)):
             return Computed(dtype_of(var))
         if is_constant(var) and array_of(var).size == 1 and np.isfinite(array_of(var)).all():
             return array_of(var).flat[0]
-        if call is None or is_selection(call):
+        if var not in calls or is_selection(call):
             view, offsets = selected(var)
             return Load(place(view), tuple(place(View.of(offset)) for offset in offsets))
         if is_lookup(call):

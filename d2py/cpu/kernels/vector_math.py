@@ -9,7 +9,7 @@ from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Kernel, bits_as, lanes_of, like
 
-# A float32 this large has no fraction bits: adding it rounds, and leaves an integer in the low bits.
+# A float32 this large has no fraction: adding it rounds, and leaves an integer in the low bits.
 ROUNDER = 1.5 * 2**23
 
 

@@ -34,9 +34,10 @@ def window(
         size = weights.shape[2:]
         # Products of bytes are whole numbers in float lanes too, and there they are faster.
         dtype = "float32" if image.dtype == "float32" or math.prod(size) <= EXACT_TAPS else "int32"
+        if weights.is_constant:  # laid out channels-last, like the image
+            array = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
+            weights = View.of(array.astype(dtype)).permute((3, 2, 0, 1))
         taps: View | None = weights.reshape((channels, *size)).permute((1, 2, 0))
-        if weights.is_constant:
-            taps = View.of(np.broadcast_to(taps.array(), taps.shape).astype(dtype))
         nothing, lanes = 0.0, k.isa.lanes
     else:
         size, dtype, taps = weights, image.dtype, None
