@@ -1,6 +1,7 @@
 """The back end's stages, in order. Taught in :doc:`/doc/kernels/network`."""
 
 import math
+from collections.abc import Collection, Sequence
 
 import tvm
 from tvm import relax
@@ -12,7 +13,7 @@ from d2py.cpu.decompose import decompose
 from d2py.cpu.isa import Target, instruction_set
 from d2py.cpu.moves import rejoin_slices
 from d2py.cpu.schedule import Schedule, Step
-from d2py.errors import UnsupportedError
+from d2py.errors import InputError, UnsupportedError
 from d2py.graph import input_names, layer_name, optimize, output_names
 from d2py.graph.checks import check_module
 from d2py.graph.constants import fold_constant
@@ -22,52 +23,65 @@ from d2py.graph.rewrite import rewrite
 from d2py.runtime import Model, TensorSpec
 from d2py.runtime.threads import check_threads, usable_cores
 
+Names = Collection[str]
+OPTIONAL = ("fusion", "placement", "winograd")
 MAX_ELEMENTS = 2**30  # in one tensor: tables of offsets are 32-bit, and padding adds to them
 
 
-def build(mod: tvm.IRModule, target: Target = None, threads: int | None = None) -> Model:
+def build(
+    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+) -> Model:
     """Compiles a float or quantized module for a CPU, with no tuning run.
 
     `target` is a name from `INSTRUCTION_SETS` or an LLVM target, and defaults to this CPU.
-    `threads` defaults to all usable cores. Taught in :doc:`/doc/kernels/network`.
+    `threads` defaults to all usable cores. `without` switches off any of "fusion", "placement" and
+    "winograd", to measure what they gain. Taught in :doc:`/doc/kernels/network`.
     """
-    isa = instruction_set(target)
-    mod, schedule = _schedule(mod, target, threads)
+    mod, schedule = _schedule(mod, target, threads, without)
     kernels, calls = assemble(mod, schedule)
-    inputs = zip(input_names(mod), mod["main"].params, strict=True)
-    outputs = zip(output_names(mod), schedule.flow.outputs, strict=True)
-    specs = ([TensorSpec(n, shape_of(x), dtype_of(x)) for n, x in of] for of in (inputs, outputs))
-    return Model(compile_module(kernels, isa), next(specs), next(specs), isa.cpu, threads, calls)
+    inputs = _specs(input_names(mod), mod["main"].params)
+    outputs = _specs(output_names(mod), schedule.flow.outputs)
+    executable = compile_module(kernels, schedule.isa)
+    return Model(executable, inputs, outputs, schedule.isa.cpu, threads, calls)
 
 
-def lower(mod: tvm.IRModule, target: Target = None, threads: int | None = None) -> tvm.IRModule:
+def lower(
+    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+) -> tvm.IRModule:
     """What `build` compiles: the generated kernels, and a `main` that calls them.
 
     Taught in :doc:`/doc/kernels/network`.
     """
-    return assemble(*_schedule(mod, target, threads))[0]
+    return assemble(*_schedule(mod, target, threads, without))[0]
 
 
-def plan(mod: tvm.IRModule, target: Target = None, threads: int | None = None) -> list[Step]:
+def plan(
+    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+) -> list[Step]:
     """The steps that the built model takes, each with its layer, kernel, operators, multiply-adds
     and bytes. Taught in :doc:`/doc/graph/fusion-layout`."""
-    return [
-        step
-        for step in _schedule(mod, target, threads)[1].steps
-        if step.operators or step.kernel != "generic"
-    ]
+    steps = _schedule(mod, target, threads, without)[1].steps
+    return [step for step in steps if step.operators or step.kernel != "generic"]
 
 
 def _schedule(
-    mod: tvm.IRModule, target: Target, threads: int | None
+    mod: tvm.IRModule, target: Target, threads: int | None, without: Names
 ) -> tuple[tvm.IRModule, Schedule]:
+    isa = instruction_set(target)
     check_threads(threads)
     check_module(mod)
     _check_sizes(mod)
+    if not set(without) <= set(OPTIONAL):
+        raise InputError(f"`without` is {without!r}. Pass a list of names from {OPTIONAL}.")
     mod = rewrite(optimize(inline_regions(mod)), decompose)
     mod = rewrite(mod, integer.sink_dequantize, integer.hoist_quantize, integer.integer_layer)
     mod = rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
-    return mod, Schedule(mod["main"], instruction_set(target), threads or len(usable_cores()))
+    return mod, Schedule(mod["main"], isa, threads or len(usable_cores()), without)
+
+
+def _specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> list[TensorSpec]:
+    pairs = zip(names, tensors, strict=True)
+    return [TensorSpec(name, shape_of(tensor), dtype_of(tensor)) for name, tensor in pairs]
 
 
 def _check_sizes(mod: tvm.IRModule) -> None:

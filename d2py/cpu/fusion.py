@@ -91,7 +91,7 @@ def _is_widening(call: relax.Expr) -> bool:
     return widens and is_elementwise(call)
 
 
-def fuse(flow: Dataflow) -> list[Group]:
+def fuse(flow: Dataflow, enabled: bool = True) -> list[Group]:
     """Groups the lines of a function, in an order in which they can run.
 
     Going backwards, a line joins its readers' group if they are all in that one group, and take
@@ -113,7 +113,7 @@ def fuse(flow: Dataflow) -> list[Group]:
             if family != "pointwise":
                 group.family, group.anchor = family, var
             for operand in _reads(call, family, flow):
-                if _takes_on_the_fly(call, family, flow.value(operand)):
+                if enabled and _takes_on_the_fly(call, family, flow.value(operand)):
                     readers[operand].append(group)
                 else:
                     in_memory.add(operand)

@@ -66,11 +66,13 @@ INSTRUCTION_SETS = {
         InstructionSet("generic", "", (), 4, 16, widening(plain_pairs), dot_registers=2),
     )
 }
-Target: TypeAlias = str | dict[str, Any] | tvm.target.Target | None
+Target: TypeAlias = str | InstructionSet | dict[str, Any] | tvm.target.Target | None
 
 
 def instruction_set(target: Target = None) -> InstructionSet:
     """The row for a name from the table, the best row for an LLVM target, or for this CPU."""
+    if isinstance(target, InstructionSet):
+        return target if target.triple else instruction_set(target.name)
     host = host_cpu()
     triple = str(llvm_get_system_triple())
     if isinstance(target, str) and target in INSTRUCTION_SETS:

@@ -15,8 +15,8 @@ class Placement:
     """Looks ahead at who reads a tensor. It only advises: a kernel that does not find the layout
     that it needs gets a copy."""
 
-    def __init__(self, flow: Dataflow, groups: Sequence[Group]) -> None:
-        self.flow = flow
+    def __init__(self, flow: Dataflow, groups: Sequence[Group], enabled: bool) -> None:
+        self.flow, self.enabled = flow, enabled
         self.homes: dict[relax.Expr, View] = {}
         self.concats = {group.result for group in groups if group.family == "concat"}
         self.moves = {group.result for group in groups if group.family == "move"}
@@ -44,11 +44,11 @@ class Placement:
         """The place for `var`. Its producer would lay it out in `order`, and can only store
         vectors along `vector_axis`, unless that is None."""
         if var not in self.homes:
-            halo = self.images.get(var, NO_HALO)
+            halo = self.images.get(var, NO_HALO) if self.enabled else NO_HALO
             if var in self.images and vector_axis in (None, 1):
                 order, vector_axis = CHANNELS_LAST, 1
             own = View.allocate(shape_of(var), dtype_of(var), order, halo)
-            shared = self._inside_reader(var, own)
+            shared = self._inside_reader(var, own) if self.enabled else None
             fits = shared and shared.holds(halo)
             if shared and fits and (vector_axis is None or shared.is_contiguous(vector_axis)):
                 own = shared

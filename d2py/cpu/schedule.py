@@ -1,7 +1,7 @@
 """From groups of operators to a list of kernel calls."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -51,15 +51,17 @@ class Step:
 class Schedule:
     """Walks the groups in order, gives each tensor a view, and generates the kernels."""
 
-    def __init__(self, main: relax.Function, isa: InstructionSet, threads: int) -> None:
-        self.flow, self.isa, self.threads = Dataflow(main), isa, threads
+    def __init__(
+        self, main: relax.Function, isa: InstructionSet, threads: int, without: Collection[str]
+    ) -> None:
+        self.flow, self.isa, self.threads, self.without = Dataflow(main), isa, threads, without
         self.steps: list[Step] = []
         self.tensors: dict[relax.Expr, Storage] = {}  # variables that are a whole tensor to TVM
         self._borrowed: set[Storage] = set()  # the storages of inputs and of generic results
         self.group: Any = None  # the one being scheduled
         self.views = {param: View.whole(self._tensor(param)) for param in main.params}
-        groups = fuse(self.flow)
-        self.placement = Placement(self.flow, groups)
+        groups = fuse(self.flow, "fusion" not in without)
+        self.placement = Placement(self.flow, groups, "placement" not in without)
         self.outputs: dict[int, Storage] = {}
         for self.group in groups:
             result = self.group.result
@@ -84,7 +86,8 @@ class Schedule:
             image = self._arranged(image, CHANNELS_LAST, padding, in_arena=integer)
         weights = self._weights(call.args[1], (2, 3, 1, 0))
         epilogue, geometry = self._epilogue(CHANNELS_LAST), _geometry(call)
-        if geometry == ((1, 1), (1, 1)) and winograd.pays_off(self.isa, image, weights, epilogue):
+        is_plain = geometry == ((1, 1), (1, 1)) and "winograd" not in self.without
+        if is_plain and winograd.pays_off(self.isa, image, weights, epilogue):
             image = self._arranged(image, CHANNELS_LAST, padding)
             with self._kernel("winograd", image, weights, epilogue) as k:
                 winograd.convolution(k, image, weights, padding, epilogue)

@@ -85,8 +85,14 @@ STEPS = [
 
 
 @settings(max_examples=40)
-@given(st.integers(4, 16), targets, threads, generators)
-def test_random_graphs(length, target, threads, rng):
+@given(
+    st.integers(4, 16),
+    targets,
+    threads,
+    st.sampled_from([(), (), (), ["fusion"], ["placement"]]),
+    generators,
+)
+def test_random_graphs(length, target, threads, without, rng):
     image, expected = normal(rng, int(rng.integers(1, 3)), 8, 7, 10), []
 
     def body(x):
@@ -103,7 +109,7 @@ def test_random_graphs(length, target, threads, rng):
         expected.extend(theirs for _, theirs in results)
         return [ours for ours, _ in results]
 
-    model = d2py.build(module(body, image), target, threads)
+    model = d2py.build(module(body, image), target, threads, without)
     model(image + 5)
     outputs = model(image)
     for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
@@ -174,6 +180,7 @@ def test_a_target_finds_its_instruction_set(target, name):
         ({"target": "cuda"}, "cuda"),
         ({"target": {"kind": "llvm", "mcpu": "pentium-9"}}, "pentium-9"),
         ({"threads": 0}, "threads"),
+        ({"without": "fusion"}, "list of names"),
     ],
 )
 def test_bad_options_are_named(options, message):
