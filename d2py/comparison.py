@@ -104,8 +104,8 @@ def compare(
         # The integers inside an integer-only module have no scale to compare them by.
         if (layer, index) in wanted and array.dtype.kind == wanted[layer, index].dtype.kind:
             name = layer_names(flow.value(known[layer]))[0] + (f":{index}" if index else "")
-            rows.append(_difference(name, array, wanted[layer, index]))
-    outputs = map(_difference, output_names(mod), got_outputs, wanted_outputs)
+            rows.append(difference(name, array, wanted[layer, index]))
+    outputs = map(difference, output_names(mod), got_outputs, wanted_outputs)
     return Comparison(tuple(rows), tuple(outputs), min_snr)
 
 
@@ -152,7 +152,8 @@ def _run_source(
     return arrays, [results[name] for name in outputs]
 
 
-def _difference(name: str, got: np.ndarray, wanted: np.ndarray) -> Difference:
+def difference(name: str, got: np.ndarray, wanted: np.ndarray) -> Difference:
+    """How far one array is from the right one."""
     if got.shape != wanted.shape:
         return Difference(name, -np.inf, np.inf)
     got, wanted = got.astype("float64"), wanted.astype("float64")

@@ -44,8 +44,9 @@ def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) ->
         for var, (value, names) in importer.lines.items()
     ]
     block = relax.DataflowBlock([*lines, relax.VarBinding(output, result)])
-    body = relax.BlockBuilder().normalize(relax.SeqExpr([block], output))
-    mod = tvm.IRModule({"main": relax.Function(params, body).with_attr("global_symbol", "main")})
+    body = importer.builder.normalize(relax.SeqExpr([block], output))
+    mod = importer.builder.get()  # with the kernels, if a converter of the user's made any
+    mod["main"] = relax.Function(params, body).with_attr("global_symbol", "main")
     mod = relax.transform.DeadCodeElimination()(mod)
     return with_names(mod, [value.name for value in graph.input], [v.name for v in graph.output])
 
@@ -199,8 +200,11 @@ class _Importer:
     def _fold(self, node: Node) -> list[Value]:
         """The node's results by ONNX's reference implementation."""
         feeds = {n: value for n, value in zip(node.proto.input, node.inputs, strict=True) if n}
+        # In a graph, because for a bare node the evaluator takes the newest opset.
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.proto.output]
+        graph = helper.make_graph([node.proto], "fold", [], outputs)
         with np.errstate(all="ignore"):
-            results = ReferenceEvaluator(node.proto, opsets={"": self.opset}).run(None, feeds)
+            results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, feeds)
         return [np.asarray(result) for result in results]
 
     def _convert(self, node: Node, converter: Converter) -> list[Value]:

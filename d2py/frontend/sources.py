@@ -22,7 +22,10 @@ OLDEST_OPSET = 7
 
 
 def read_onnx(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
-    """The ONNX model that `d2py.load` imports for these arguments. Its nodes are the layers."""
+    """The ONNX model that `d2py.load` imports for these arguments. Its nodes are the layers.
+
+    Taught in :doc:`/doc/frontends/onnx`.
+    """
     shapes = {} if shapes is None else shapes
     if not isinstance(shapes, Mapping):
         raise InputError("`shapes` maps input names to shapes, as in {'x': (1, 3, 224, 224)}.")

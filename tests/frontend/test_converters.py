@@ -5,10 +5,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper
+from tvm import topi
 
 import d2py
 from d2py.graph.ir import array_of, bindings, op_name
-from tests.frontend.models import check, check_node, graph_model, node_model, normal
+from tests.frontend.models import check, check_node, graph_model, node_model, normal, run
 
 X = normal(1, 2, 5, 7)
 few = settings(max_examples=12)
@@ -116,6 +117,26 @@ def test_corner(op, x, constants, options):
     check_node(op, x, *constants, **options)
 
 
+@pytest.mark.parametrize(
+    ("opset", "text"),
+    [
+        (9, "c = Clip<min=0.0, max=0.5>(w)"),
+        (11, "c = Clip(w, half)"),
+        (9, "c = ReduceMax<axes=[1]>(w)"),
+        (11, "c = ReduceSum<axes=[-1], keepdims=0>(w)"),
+        (13, "c = ReduceL2<axes=[0]>(w)"),
+        (9, "c = Slice<starts=[1], ends=[2], axes=[0]>(w)"),
+        (9, "c, d = Split<axis=0, split=[1, 6]>(w)"),
+        (11, "c = Softmax<axis=0>(w)"),
+        (9, "i = Div(minus, two)\nc = Gather(w, i)"),
+    ],
+)
+def test_constants_fold_by_the_models_own_opset(opset, text):
+    constants = {"w": normal(7, 7), "half": np.float32(0.5), "minus": -5, "two": 2}
+    x = normal(7, 7)
+    check(graph_model(f"{text}\ny = Add(x, c)", {"x": x}, constants, opset), x=x)
+
+
 def test_shape_arithmetic_folds_away():
     text = """
         shape = Shape(x)
@@ -213,3 +234,11 @@ def test_a_converter_of_ones_own_must_read_everything():
     assert operators(d2py.load(model, converters={"Scale": scale})) == ["multiply"]
     with pytest.raises(d2py.Error, match=r"'it'.*by=2"):
         d2py.load(model, converters={"Scale": lambda node: node.tensor(0)})
+
+
+def test_a_converter_may_bring_a_kernel():
+    def twice(node):
+        return node.builder.call_te(lambda x: topi.add(x, x), node.tensor(0))
+
+    mod = d2py.load(node_model("Twice", X, domain="com.example"), converters={"Twice": twice})
+    np.testing.assert_array_equal(run(mod, X)[0], 2 * X)

@@ -70,7 +70,7 @@ class _Attributes(dict):
 
 
 def stock(node: Node) -> relax.Expr:
-    """Converts a node with TVM's own converter."""
+    """Converts a node with TVM's own converter. Taught in :doc:`/doc/frontends/wrong-import`."""
     convert = onnx_frontend._get_convert_map()[node.proto.op_type].get_converter(node.opset)
     inputs = onnx_frontend.onnx_input(node.tensors())
     return convert(node.builder, inputs, _Attributes(node), [{}, {}])
