@@ -1,8 +1,5 @@
 import set_env
 
-import os
-import signal
-
 import numpy as np
 import onnx
 import pytest
@@ -12,6 +9,7 @@ from benchmarks.__main__ import main
 from benchmarks.peers import decoding_nodes
 from benchmarks.report import FP32_MODELS, RESULTS, Report, Result, result_file
 from benchmarks.workloads import OnnxFile
+from tests.benchmarks.faulty import open_crashing, open_wrong
 
 DETECTOR = """
 <ir_version: 8, opset_import: ["": 17]>
@@ -47,14 +45,6 @@ def test_own_file_from_the_command_line(onnx_file, capsys):
     assert [r.engine for r in report.results] == ["onnxruntime-fp32", "d2py-fp32"]
     assert all(r.calls > 1 and r.peak_mb > 1 and r.error < 1e-5 for r in report.results)
     assert report.comparisons()[0].row()["Ratio"] in capsys.readouterr().out
-
-
-def open_wrong(path, threads, x):
-    return lambda: (x[:, :3],)
-
-
-def open_crashing(path, threads, x):
-    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def test_wrong_and_crashing_engines_are_not_timed(onnx_file):

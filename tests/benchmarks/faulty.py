@@ -1,0 +1,11 @@
+"""Engines that fail. They stand apart so that a fresh process can import them quickly."""
+
+import os
+
+
+def open_wrong(path, threads, x):
+    return lambda: (x[:, :3],)
+
+
+def open_crashing(path, threads, x):
+    os._exit(1)
