@@ -29,7 +29,13 @@ class Matcher:
         values = self.flow.values
         self._position = {var: index for index, var in enumerate([*main.params, *values])}
         self._variables = {value: var for var, value in values.items()}
-        self._tvm_values = tvm.runtime.convert(values)
+        # Weights in 8 bits match `is_const()`, as they did in float, and also `dequantize(...)`.
+        weights = {
+            var: value.args[0]
+            for var, value in values.items()
+            if op_name(value) == "dequantize" and not self._reads([var])
+        }
+        self._views = [tvm.runtime.convert(values | view) for view in (weights, {})]
         self._free = {
             v for v, e in values.items() if isinstance(e, relax.Call | relax.TupleGetItem)
         }
@@ -60,7 +66,8 @@ class Matcher:
     def _match(self, row: Pattern, root: relax.Var) -> set[relax.Var]:
         """The lines that `row` may claim, ending at `root`."""
         value = self.flow.value(root)
-        if not (matched := row.pattern.extract_matched_expr(value, self._tvm_values)):
+        attempts = (row.pattern.extract_matched_expr(value, view) for view in self._views)
+        if not (matched := next(filter(None, attempts), None)):
             return set()
         parts = relax.dpl.CallPattern | relax.dpl.TupleGetItemPattern
         lines = {self._variables[e] for part, e in matched.items() if isinstance(part, parts)}

@@ -30,13 +30,8 @@ def call(names: str, *arguments: DFPattern) -> DFPattern:
     return ops(*arguments, varg_default_wildcard=True)
 
 
-def _constant() -> DFPattern:
-    """Weights, in float or in 8 bits. An accelerator packs them ahead of time."""
-    return is_const() | call("dequantize", is_const())
-
-
 def _biased(x: DFPattern) -> DFPattern:
-    return call("add", x, _constant() | call("reshape", _constant())) | x
+    return call("add", x, is_const()) | x
 
 
 def _product() -> DFPattern:
@@ -56,8 +51,9 @@ def _activated(x: DFPattern) -> DFPattern:
     return call("quantize", call("multiply", y, is_const())) | y  # equalization's factor
 
 
-def _convolution(weights: DFPattern) -> DFPattern:
-    return call("nn.conv2d", call("nn.pad") | wildcard(), weights)
+def _convolution() -> DFPattern:
+    """With constant weights, which an accelerator packs ahead of time."""
+    return call("nn.conv2d", call("nn.pad") | wildcard(), is_const())
 
 
 def _squeeze_excite() -> Pattern:
@@ -86,8 +82,8 @@ def on_integers(match: Any) -> bool:
 #: For float and quantized modules. The first row that matches an operator gets it.
 PATTERNS = (
     _squeeze_excite(),
-    Pattern("conv2d", _activated(_biased(_convolution(_constant())))),
-    Pattern("dense", _activated(_biased(call("matmul", wildcard(), _constant())))),
+    Pattern("conv2d", _activated(_biased(_convolution()))),
+    Pattern("dense", _activated(_biased(call("matmul", wildcard(), is_const())))),
     Pattern("pool", call("nn.max_pool2d nn.avg_pool2d") | call("mean").has_attr({"axis": [2, 3]})),
     Pattern("hardswish", _hardswish(wildcard())),
     Pattern("multiply_add", _activated(call("add", _product(), wildcard()))),
