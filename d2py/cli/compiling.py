@@ -1,0 +1,136 @@
+"""What `d2py compile` does: load, quantize, build, save, and check the saved file."""
+
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+import d2py
+from d2py.comparison import difference
+from d2py.cpu.isa import instruction_set
+from d2py.data import InputSpec, photo_files
+from d2py.errors import Error, InputError
+from d2py.frontend import read_onnx, run_onnx
+from d2py.frontend.reference import summary
+from d2py.graph.ir import dtype_of, shape_of
+from d2py.graph.names import input_names
+from d2py.runtime import Model, TensorSpec
+from d2py.runtime.host import host_cpu
+from d2py.runtime.library import find_compiler
+from d2py.runtime.threads import check_threads
+from d2py.utils.file import atomic_write
+
+Feeds = dict[str, np.ndarray]
+CHECKS = 4  # how many inputs the result is checked on
+
+
+def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
+    """Writes `options.output`, only if it passes the check. Returns the report."""
+    isa, output = instruction_set(options.target), options.output
+    check_threads(options.threads)
+    find_compiler(isa.architecture)
+    if output.is_dir() or (
+        output.exists() and options.model.exists() and output.samefile(options.model)
+    ):
+        raise InputError(f"-o {output} is a folder, or the model itself. Name a new file.")
+    photos = list(photo_files(options.calibrate)) if options.calibrate else []
+
+    with atomic_write(output) as draft:
+        progress(f"Importing {options.model}")
+        source = read_onnx(options.model, _named_shapes(options.model, options.shape))
+        mod = d2py.load(source)
+        params = zip(input_names(mod), mod["main"].params, strict=True)
+        inputs = [TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in params]
+        checks = list(_feeds(photos[-CHECKS:], inputs, options) if photos else _noise(inputs))
+        if options.int8:
+            progress(f"Quantizing, with {len(photos[: options.count])} photos")
+            mod = d2py.quantize(mod, _feeds(photos[: options.count], inputs, options))
+        progress(f"Building for {isa.name}")
+        d2py.build(mod, options.target, options.threads).save(draft)
+
+        runs_here = not host_cpu().lacks(isa.cpu)
+        progress("Checking" if runs_here else "Building for this CPU too, to check")
+        model = Model.load(draft) if runs_here else d2py.build(mod, None, options.threads)
+        lines = list(_check(model, source, checks, options))
+    if runs_here:
+        low, median, high = 1e3 * np.percentile(model.time(**checks[0]), [10, 50, 90])
+        lines.append(f"{median:.3g} ms a call ({low:.3g} to {high:.3g}), threads: {model.threads}")
+    else:
+        lines.append(
+            f"That is a build for this CPU. Check and time the {isa.name} code on its own."
+        )
+    size = output.stat().st_size / 1e6
+    return "\n".join([f"Wrote {output} ({size:.1f} MB, for {isa.name}): {model}", *lines])
+
+
+def _named_shapes(path: Path, shapes: list[tuple[str, tuple[int, ...]]]) -> dict[str, tuple]:
+    """A shape without a name is for the input in its position."""
+    names = [f"input{index}" for index in range(len(shapes))]  # PyTorch takes any names
+    if not all(name for name, _ in shapes):
+        try:
+            graph = onnx.load(path, format="protobuf", load_external_data=False).graph
+            weights = {tensor.name for tensor in graph.initializer}
+            names = [value.name for value in graph.input if value.name not in weights] + names
+        except (DecodeError, OSError):
+            pass  # not ONNX; read_onnx says what else it is
+    return {name or default: shape for (name, shape), default in zip(shapes, names)}
+
+
+def _noise(inputs: list[TensorSpec]) -> Iterator[Feeds]:
+    """Floats from 0 to 1, any bytes, and other integers that are 0 or 1, as they may be indices."""
+    rng = np.random.default_rng(0)
+    highs = {"uint8": 256, "int8": 128, "bool": 2, "int32": 2, "int64": 2}
+    for _ in range(CHECKS):
+        yield {
+            name: np.array(np.floor(highs[dtype] * x) if dtype in highs else x, dtype)
+            for name, shape, dtype in inputs
+            for x in [rng.random(shape)]
+        }
+
+
+def _feeds(photos: list[Path], inputs: list[TensorSpec], options: Namespace) -> Iterator[Feeds]:
+    """The photos, in batches of the model's size and with its order of axes."""
+    name, shape, dtype = inputs[0]
+    if len(inputs) > 1 or len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
+        raise InputError(
+            f"--calibrate feeds one image, but the model takes {dict(i[:2] for i in inputs)}. "
+            "Call d2py.quantize from Python, with your own arrays."
+        )
+    channels_first = shape[1] in (1, 3)
+    channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
+    mode = "L" if channels == 1 else "BGR" if options.bgr else "RGB"
+    mean, std = (np.concatenate(values).tolist() for values in (options.mean, options.std))
+    spec = InputSpec(name, height, width, mode, mean, std, options.crop)
+    for start in range(0, len(photos), shape[0]):
+        batch = [spec.preprocess(photos[(start + i) % len(photos)])[0] for i in range(shape[0])]
+        yield {name: np.array(batch if channels_first else np.moveaxis(batch, 1, 3), dtype)}
+
+
+def _check(
+    model: Model, source: onnx.ModelProto, checks: list[Feeds], options: Namespace
+) -> Iterator[str]:
+    quantized = options.int8 or any(n.op_type == "QuantizeLinear" for n in source.graph.node)
+    halved = any(t.data_type == onnx.TensorProto.FLOAT16 for t in source.graph.initializer)
+    limit = options.min_snr
+    if limit is None:
+        limit = 10 if quantized else 40 if halved else 60
+    got = zip(*(model(**feeds) for feeds in checks), strict=True)
+    try:
+        wanted = zip(*(run_onnx(source, feeds) for feeds in checks), strict=True)
+    except Exception as error:
+        message = f"ONNX Runtime cannot run the source to check the result: {summary(error)}."
+        raise Error(f"{message} d2py.build, in Python, builds without the check.") from error
+    yield f"Against the source, on {'photos' if options.calibrate else 'random inputs'}:"
+    for spec, ours, theirs in zip(model.outputs, got, wanted, strict=True):
+        found = difference(spec.name, np.stack(ours), np.stack(theirs))
+        if found.snr < limit:
+            raise Error(
+                f"Output {spec.name!r} is too far from the source's: {found.snr:.1f} dB of signal "
+                f"to noise, where --min-snr is {limit:g}. Nothing was written. d2py.compare finds "
+                "the first layer that differs."
+            )
+        largest = f"largest error {found.max_error:.2g}"
+        yield f"  {spec.name}: signal to noise {found.snr:.1f} dB, {largest}"
