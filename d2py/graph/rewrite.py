@@ -112,10 +112,14 @@ class Rewriter:
         params = list(main.params if params is None else params)
         self.builder.begin_scope(params)
         self.builder._begin_dataflow_block()
-        yield self
-        results = self._results
-        output = self.builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
-        body = self.builder.normalize(relax.SeqExpr([self.builder._end_block()], output))
+        try:
+            yield self
+            results = self._results
+            result = results[0] if len(results) == 1 else relax.Tuple(results)
+            output = self.builder.emit_output(result)
+        finally:  # a builder with an open block complains when it is collected
+            block = self.builder._end_block()
+        body = self.builder.normalize(relax.SeqExpr([block], output))
         self.builder.end_scope()
         func = relax.Function(params, body, is_pure=main.is_pure, attrs=main.attrs)
         self.builder.update_func(self.mod.get_global_var("main"), func)
