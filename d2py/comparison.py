@@ -10,8 +10,8 @@ from tvm import relax
 
 from d2py.cpu import build
 from d2py.errors import InputError, UnsupportedError
-from d2py.frontend.reference import summary
 from d2py.frontend import Source, read_onnx, run_onnx
+from d2py.frontend.reference import summary
 from d2py.graph.ir import Dataflow, op_name
 from d2py.graph.names import input_names, layer_names, layers, output_names, with_names
 from d2py.graph.regions import inline_regions

@@ -49,7 +49,7 @@ def read(path: Path, scripted: bool) -> torch.jit.ScriptModule | ExportedProgram
 
 
 def _holds_only_tensors(path: Path) -> bool:
-    """Whether a `.pt2` file can do without the unpickling that `torch.export.load` falls back on."""
+    """Whether a `.pt2` file loads without the unpickling that PyTorch falls back on."""
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if "/data/sample_inputs/" in name:
@@ -87,10 +87,12 @@ def export(source: torch.nn.Module | ExportedProgram, shapes: Shapes) -> onnx.Mo
         torch.manual_seed(0)
         traced, checked = _inputs(module, shapes), _inputs(module, shapes)
         outputs = _call(module, checked)
+        nudged = {n: x * (1 + 1e-6) if x.is_floating_point() else x for n, x in checked.items()}
+        nearby = _call(module, nudged)  # shows how far the model magnifies rounding errors
         for exporter in (_trace, _capture):  # the first is ten times faster, the second knows more
             try:
                 model = exporter(module, traced, list(outputs))
-                _check(model, checked, outputs)
+                _check(model, checked, outputs, nearby)
                 return model
             except Exception as error:
                 failures.append(summary(error.__cause__ or error))
@@ -238,7 +240,7 @@ def _capture(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.
     return model
 
 
-def _check(model: onnx.ModelProto, inputs: dict, outputs: dict[str, np.ndarray]) -> None:
+def _check(model: onnx.ModelProto, inputs: dict, outputs: dict, nearby: dict) -> None:
     """Raises unless ONNX Runtime gets from `model` what PyTorch got from the module."""
     for name, tensor in inputs.items():  # a trace drops the inputs that it did not use
         if name not in (value.name for value in model.graph.input):
@@ -254,10 +256,12 @@ def _check(model: onnx.ModelProto, inputs: dict, outputs: dict[str, np.ndarray])
     results = run_onnx(model, {name: tensor.numpy() for name, tensor in inputs.items()})
     for (name, wanted), got in zip(outputs.items(), results, strict=True):
         tolerance = 3e-2 if wanted.dtype == "float16" else 1e-3
-        typical = np.abs(wanted[np.isfinite(wanted)].astype(float)).sum() / max(wanted.size, 1)
+        finite = np.isfinite(wanted) & np.isfinite(nearby[name])
+        values = wanted[finite].astype(float)
+        noise = np.abs(values - nearby[name][finite]).sum()
+        margin = (tolerance * np.abs(values).sum() + 50 * noise) / max(values.size, 1) + 1e-7
         if got.shape != wanted.shape or (
-            np.isclose(got, wanted, tolerance, tolerance * typical + 1e-7, equal_nan=True).sum()
-            < share * wanted.size
+            np.isclose(got, wanted, tolerance, margin, equal_nan=True).sum() < share * wanted.size
         ):
             raise UnsupportedError(f"the exported {name!r} differs from PyTorch's")
 

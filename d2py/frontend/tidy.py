@@ -42,7 +42,7 @@ def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
     if unknown := [name for name in shapes if name not in names]:
         raise InputError(f"The model has no input {unknown[0]!r}. In `shapes`, use {names}.")
     for value in inputs:
-        if not value.type.HasField("tensor_type"):
+        if not value.type.tensor_type.elem_type:
             raise UnsupportedError(f"The input {value.name!r} is no tensor. Export it as tensors.")
         tensor = value.type.tensor_type
         declared = [

@@ -158,7 +158,8 @@ def test_a_branch_on_a_shape_is_taken_at_import():
     text = """
         size = Size(x)
         large = Greater(size, ten)
-        y = If<then_branch = a () => (t) { t = Relu(x) }, else_branch = b () => (e) { e = Neg(x) }>(large)
+        y = If<then_branch = a () => (t) { t = Relu(x) },
+               else_branch = b () => (e) { e = Neg(x) }>(large)
     """
     assert operators(check(graph_model(text, {"x": X}, {"ten": 10}), x=X)) == ["nn.relu"]
 

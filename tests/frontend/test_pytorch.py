@@ -79,7 +79,8 @@ def test_what_only_torch_export_can_do():
     ("function", "message"),
     [
         (lambda x: x if x.abs().sum() > 0 else -x, r"line \d+ of test_pytorch.py"),
-        (lambda x: F.dropout(x, training=True), "differs from PyTorch's"),
+        (lambda x: F.dropout(x, training=True), "'/Dropout'.*training mode"),
+        (lambda x: F.avg_pool2d(x, 2, ceil_mode=True, divisor_override=3), "differs from PyTorch"),
     ],
 )
 def test_what_no_exporter_gets_right_is_refused_quietly(function, message, capfd):

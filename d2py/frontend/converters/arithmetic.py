@@ -93,9 +93,9 @@ def _one_hot(node: Node) -> relax.Expr:
 def _power(node: Node) -> relax.Expr:
     x, exponent = node.tensors()
     dtype, known = dtype_of(x), node.value(1)
-    if isinstance(known, np.ndarray) and known.size == 1 and node.output_shape == node.shape(0):
-        if known.item() in (1, 2, 3, 4):
-            return reduce(op.multiply, [x] * int(known.item()))
+    is_scalar = isinstance(known, np.ndarray) and known.size == 1
+    if is_scalar and known.item() in (1, 2, 3, 4) and node.output_shape == node.shape(0):
+        return reduce(op.multiply, [x] * int(known.item()))
     wide = dtype if dtype.startswith("float") else "float64"
     return astype(node.emit(op.power(astype(x, wide), astype(exponent, wide))), dtype)
 
@@ -138,7 +138,7 @@ def _reduce(node: Node) -> relax.Expr:
     else:
         axes = sorted({axis % len(shape) for axis in axes or range(len(shape))})
     reduction = REDUCTIONS[node.proto.op_type]
-    if node.output_dtype == bool:
+    if node.output_dtype.kind == "b":
         return op.astype(reduction(op.astype(x, "uint8"), axes, keepdims), "bool")
     if node.output_dtype.kind in "iu" and reduction not in (op.max, op.min, op.prod, op.sum):
         return op.astype(reduction(op.astype(x, "float64"), axes, keepdims), node.output_dtype.name)

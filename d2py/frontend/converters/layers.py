@@ -10,22 +10,20 @@ from d2py.frontend.node import Node, Value, as_tensor
 from d2py.graph.ir import const, dtype_of, shape_of
 
 
+def _matrix(node: Node, index: int, flag: str) -> relax.Expr:
+    x = node.value(index)
+    if not node.attribute(flag):
+        return as_tensor(x)
+    if len(node.shape(index)) != 2:
+        node.refuse(f"{flag} is supported on matrices only")
+    return as_tensor(x.T) if isinstance(x, np.ndarray) else op.permute_dims(x)
+
+
 @converts("Gemm")
 def _gemm(node: Node) -> relax.Expr:
-    a, b, bias = node.value(0), node.value(1), node.tensor(2)
-    if (
-        len(node.shape(0)) != 2
-        and node.attribute("transA")
-        or len(node.shape(1)) != 2
-        and node.attribute("transB")
-    ):
-        node.refuse("only a matrix can be transposed")
-    a, b = (
-        (x.T if isinstance(x, np.ndarray) else op.permute_dims(x)) if node.attribute(flag) else x
-        for x, flag in ((a, "transA"), (b, "transB"))
-    )
-    y = node.emit(op.matmul(as_tensor(a), as_tensor(b)))
-    alpha, beta, dtype = node.attribute("alpha"), node.attribute("beta"), dtype_of(y)
+    y = node.emit(op.matmul(_matrix(node, 0, "transA"), _matrix(node, 1, "transB")))
+    bias, dtype = node.tensor(2), dtype_of(y)
+    alpha, beta = node.attribute("alpha"), node.attribute("beta")
     if "int" in dtype and (alpha % 1 or beta % 1):
         node.refuse("fractional factors on integers are not supported")
     y = y if alpha == 1 else y * const(alpha, dtype)

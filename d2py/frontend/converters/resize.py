@@ -1,6 +1,6 @@
 """Resize, one axis at a time: each result is a weighted sum of inputs at positions known at import.
 
-`image.resize2d` derives its scale from the two sizes, so it is used only where that changes nothing.
+`image.resize2d` derives its scale from the two sizes, so it serves only where that is harmless.
 """
 
 import math

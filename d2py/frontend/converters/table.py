@@ -8,38 +8,35 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from d2py.frontend.node import Converter, Node
 
+
+def _names(text: str) -> set[str]:
+    return set(text.split())
+
+
 # TVM's converter for each of these is right, and yields operators that passes can read.
-STOCK = """
-    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd
-    BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Div Elu Erf Exp Floor Gelu
-    GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample
-    HardSigmoid HardSwish Hardmax IsNaN LeakyRelu
-    Less LessOrEqual Log LogSoftmax MatMul MatMulInteger Mish Mul Neg Not Or PRelu
-    Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus
-    Softsign Sqrt Sub Tan Tanh ThresholdedRelu Transpose Trilu Where Xor
-""".split()
+STOCK = _names("""
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh BitwiseAnd BitwiseNot
+    BitwiseOr BitwiseXor Ceil Cos Cosh DepthToSpace Div Elu Erf Exp Floor Gelu GlobalAveragePool
+    GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample HardSigmoid HardSwish Hardmax
+    IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul MatMulInteger Mish Mul Neg Not Or PRelu
+    Reciprocal Relu Round Selu Shrink Sigmoid Sign Sin Sinh Softmax Softplus Softsign Sqrt Sub Tan
+    Tanh ThresholdedRelu Transpose Trilu Where Xor
+""")
 
 # Computed by ONNX's reference implementation when all their inputs are known at import.
-FOLDED = set(
-    """
+FOLDED = _names("""
     Abs Add And Cast CastLike Ceil Clip Concat Constant ConstantOfShape Cos CumSum Div Equal Exp
-    Expand EyeLike Floor Gather GatherElements GatherND Greater GreaterOrEqual Less LessOrEqual Log
-    Max Min Mod Mul Neg NonZero Not OneHot Or Pow QuantizeLinear Range Reciprocal ReduceL1
+    Expand EyeLike Floor Gather GatherElements GatherND Greater GreaterOrEqual Less LessOrEqual
+    Log Max Min Mod Mul Neg NonZero Not OneHot Or Pow QuantizeLinear Range Reciprocal ReduceL1
     ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMin ReduceProd ReduceSum ReduceSumSquare
     Round ScatterND Sign Sin Sqrt Sub Tile Transpose Trilu Where Xor
-    """.split()
-)
+""")
 
 # Imported as the simpler operators by which ONNX's specification defines them.
-EXPANDED = {
-    "Attention",
-    "Celu",
-    "CenterCropPad",
-    "DynamicQuantizeLinear",
-    "MeanVarianceNormalization",
-    "RMSNormalization",
-    "Swish",
-}
+EXPANDED = _names("""
+    Attention Celu CenterCropPad DynamicQuantizeLinear MeanVarianceNormalization RMSNormalization
+    Swish
+""")
 
 # What to do about the operators that users meet most often among those refused.
 _QDQ = "quantize in the QDQ format instead"
