@@ -51,7 +51,8 @@ class Report:
     @property
     def multiply_adds(self) -> int:
         """Those of all convolutions and matmuls."""
-        return sum(row.multiply_adds for row in [*self.regions, *self.stayed])
+        rows: list[Region | Stayed] = [*self.regions, *self.stayed]
+        return sum(row.multiply_adds for row in rows)
 
     @property
     def share(self) -> float:

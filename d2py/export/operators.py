@@ -72,7 +72,7 @@ def _matmul(op: Tracer, x: Any) -> Any:
     op.require(op.dtype.is_floating_point, "on integers (quantize with integer_only=False)")
     weight, bias = op.call.args[1], op.take_bias()
     if is_constant(weight) and weight.ty.ndim == 2:
-        layer = nn.Linear(*shape_of(weight), device="meta")  # type: ignore[misc,arg-type]
+        layer = nn.Linear(*shape_of(weight), device="meta")
         return op.submodule(layer, x, weight=array_of(weight).T.copy(), bias=bias)
     y = x @ op.weight(1)
     return y if bias is None else y + op.member(bias, "bias", trained=True)

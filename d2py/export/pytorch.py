@@ -51,4 +51,4 @@ def trace(mod: tvm.IRModule, table: Mapping[str, Row]) -> fx.GraphModule:
 def _why_not(call: relax.Call) -> str:
     if op_name(call) == "call_tir":
         return f"(the kernel {call.args[0].name_hint}), since a kernel is not PyTorch code"
-    return "yet"
+    return "(the table has no row for it)"

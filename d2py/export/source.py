@@ -24,14 +24,14 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
 {members}
-        self.load_state_dict(torch.load(Path(__file__).with_suffix(".pt"), weights_only=True))
+        self.load_state_dict(torch.load(Path(__file__).with_suffix(".weights.pt")))
 
 {forward}
 '''
 
 
 def save_source(module: fx.GraphModule, path: str | Path) -> Path:
-    """Writes what `to_torch` returned as `name.py`, with its present weights in `name.pt`.
+    """Writes what `to_torch` returned as `name.py`, with its weights in `name.weights.pt`.
 
     The pair can be moved anywhere, and imported without TVM. Taught in :doc:`/doc/graph/export`.
     """
@@ -45,11 +45,16 @@ def save_source(module: fx.GraphModule, path: str | Path) -> Path:
     # fx frees each variable by hand, and spells functions by their private homes.
     forward = re.sub(r";  .* = None$", "", module.code.strip(), flags=re.MULTILINE)
     forward = re.sub(r"torch\.(_C\._nn|nn\.functional)\.", "F.", forward)
+    # It also gives each parameter and buffer a line of its own.
+    fetch = r"^ +(\w+) = (self\.\w+)\n"
+    fetched = dict(re.findall(fetch, forward, flags=re.MULTILINE))
+    forward = re.sub(fetch, "", forward, flags=re.MULTILINE)
+    forward = re.sub(r"(?<![.\w])\w+", lambda word: fetched.get(word[0], word[0]), forward)
     source = TEMPLATE.format(
         members=textwrap.indent("\n".join(members), " " * 8),
         forward=textwrap.indent(forward, " " * 4),
     )
-    with atomic_write(path) as code, atomic_write(path.with_suffix(".pt")) as weights:
+    with atomic_write(path) as code, atomic_write(path.with_suffix(".weights.pt")) as weights:
         code.write_text(source, encoding="utf-8")
         torch.save(module.state_dict(), weights)
     return path

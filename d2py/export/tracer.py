@@ -2,6 +2,7 @@
 
 import keyword
 import re
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
 
 
 def identifier(name: str) -> str:
-    """A Python name that recalls `name`: "/model.0/conv/Conv" becomes "model_0_conv_conv"."""
-    words = "_".join(re.findall("[a-z0-9]+", name.lower()))
+    """A Python name that recalls `name`: "/blocks/blocks.0/Conv" becomes "blocks_0_conv"."""
+    scopes = name.lower().split("/")
+    kept = (outer for outer, inner in pairwise([*scopes, ""]) if not inner.startswith(f"{outer}."))
+    words = "_".join(re.findall("[a-z0-9]+", "/".join(kept)))
     return words if words[:1].isalpha() else f"x{words}"

@@ -53,14 +53,11 @@ def test_models_whose_regions_share_names_do_not_mix():
         assert_same_bits(model, d2py.build(integer), SAMPLES[0]["x"])
 
 
-@pytest.mark.parametrize("name", ["mobilenet", "yolo"])
-def test_whole_models_run_bit_for_bit_in_three_regions(name):
+def test_mobilenet_runs_bit_for_bit_in_three_regions():
+    """doc/graph/backend checks it at full size, and YOLOv5n too."""
     photos = models.photo_batch(64, 96)[:, None]
-    if name == "yolo":
-        mod = d2py.load(models.yolo_file("yolov5n-relu", size=(64, 96)))
-    else:
-        net = models.classifier("mobilenetv3_small_100.lamb_in1k", trained=False)
-        mod = d2py.load(net, {"images": photos[0].shape})
+    net = models.classifier("mobilenetv3_small_100.lamb_in1k", trained=False)
+    mod = d2py.load(net, {"images": photos[0].shape})
     integer = d2py.quantize(mod, calibrate_mode="global_scale", **INTEGER)
     parts = d2py.partition(integer, merge=True)
     report = accel.report(parts)

@@ -5,6 +5,9 @@ import pytest
 import torch
 
 import d2py
+from d2py.book import models
+from d2py.data import InputSpec, read_coco_sample
+from d2py.vision import Detector, mean_average_precision
 from tests.export.toys import SAMPLES, SHAPE, Blocks
 
 
@@ -19,6 +22,12 @@ def quantized(request, mod):
     options = {"integer_only": False, "protect": False, "check": False, "progress": False}
     qmod = d2py.quantize(mod, SAMPLES, preset=request.param, **options)
     return qmod, d2py.build(qmod)(**SAMPLES[0])[0]
+
+
+def session_for(path):
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # AVX2 would saturate
+    return onnxruntime.InferenceSession(path, options)
 
 
 def assert_rounds_alike(found, expected):
@@ -49,10 +58,23 @@ def test_onnx_holds_8_bit_weights_and_runs(quantized, tmp_path):
         data, weights = (producers[name] for name in node.input[:2])
         assert data.op_type == weights.op_type == "DequantizeLinear"
         assert types[weights.input[0]] == onnx.TensorProto.INT8
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")  # AVX2 would saturate
-    found = onnxruntime.InferenceSession(path, options).run(None, SAMPLES[0])[0]
-    assert_rounds_alike(found, expected)
+    assert_rounds_alike(session_for(path).run(None, SAMPLES[0])[0], expected)
+
+
+def test_yolo_keeps_its_accuracy_in_onnx_runtime(asset, tmp_path):
+    asset("yolo11n.pt")
+    train, val = (read_coco_sample(asset("coco128_yolo"), part) for part in ("train", "val"))
+    spec = InputSpec("images", 256, 256, mean=0, std=255)
+    mod = d2py.load(models.yolo_file(trained=True, size=(256, 256)))
+    dataset = spec.batches([photo.path for photo in train[:8]])
+    qmod = d2py.quantize(mod, dataset, check=False, progress=False)
+    session = session_for(d2py.to_onnx(qmod, tmp_path / "yolo.onnx"))
+    here, there = (
+        mean_average_precision(Detector(run, spec, confidence=0.001), val[:64])
+        for run in (d2py.build(qmod), lambda x: session.run(None, {"images": x}))
+    )
+    assert here > 20
+    assert there == pytest.approx(here, abs=1)
 
 
 def test_the_integer_only_form_is_refused_with_the_remedy(mod):

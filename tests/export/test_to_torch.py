@@ -139,6 +139,12 @@ def test_saved_source_runs_without_tvm_after_a_move(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=folder, check=True)
 
 
+def test_saving_spares_a_checkpoint_of_the_same_name(tmp_path):
+    (checkpoint := tmp_path / "best.pt").write_text("weeks of training")
+    save_source(d2py.to_torch(module_of(op.nn.relu, (3,))), tmp_path / "best.py")
+    assert checkpoint.read_text() == "weeks of training"
+
+
 def test_training_leaves_the_module_alone():
     mod = module_of(lambda x: op.matmul(x, weights(3, 2)), (1, 3))
     next(d2py.to_torch(mod).parameters()).data.zero_()
