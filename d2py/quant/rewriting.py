@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from d2py.graph.ir import array_of, const, is_constant
+from d2py.graph.ir import array_of, const, ints, is_constant, op_name
 from d2py.graph.names import layer_names
 from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.rewrite import Rewriter
@@ -56,7 +56,8 @@ class _Writer:
         self.exact: Versions = {}  # before its own rounding
         self.integers: Versions = {}
         self.dequantized: Versions = {}
-        self.restored: Versions = {}  # with shares and offset put back
+        self.unshifted: Versions = {}  # and each channel's share of the scale put back
+        self.restored: Versions = {}  # and the offset too
         self.biases: dict[relax.Var, np.ndarray] = {}
 
     def write(self, var: relax.Var) -> None:
@@ -72,10 +73,23 @@ class _Writer:
                 self.line(var),
                 self.line(var, self.dequantized),
             )
+        elif (offset := self.pooled_offset(value)) is not None:
+            # Added after the mean, the offset leaves the kernel its 8-bit input.
+            pooled = self.line(var, self.unshifted) + const(offset)
+            self.exact[var] = self.graph.emit(pooled, *layer_names(value))
         else:
             self.exact[var] = self.line(var, None if plan.layers.get(var) else self.restored)
         if var in self.grids:
             self.store(var)
+
+    def pooled_offset(self, call: relax.Expr) -> np.ndarray | None:
+        """The offset of the tensor that `call` pools, if it is a mean over space and has one."""
+        if op_name(call) != "mean" or (x := call.args[0]) not in self.grids:
+            return None
+        axes = [axis % x.ty.ndim for axis in ints(call.attrs.axis or [0])]
+        if min(axes) > self.plan.axis(x) == 1 and self.grids[x].offset.any():
+            return self.grids[x].offset.reshape(1, -1, *[1] * (call.ty.ndim - 2))
+        return None
 
     def is_part(self, var: relax.Var) -> bool:
         return var in self.plan.moved and isinstance(self.plan.flow.value(var), relax.TupleGetItem)
@@ -101,7 +115,7 @@ class _Writer:
         pair = _compact(scale), _compact(zero), axis
         self.integers[var] = self.graph.emit(relax.op.quantize(x, *pair, zero.dtype.name))
         x = self.dequantized[var] = self.graph.emit(relax.op.dequantize(self.integers[var], *pair))
-        x = x if shares is None else x * const(shares)
+        x = self.unshifted[var] = self.graph.emit(x if shares is None else x * const(shares))
         self.restored[var] = self.graph.emit(
             x + const(offset.reshape(along)) if offset.any() else x
         )

@@ -1,12 +1,13 @@
 """Step three: a scale and a zero point for each 8-bit tensor."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
 
 from d2py.errors import InputError
-from d2py.graph.ir import op_name, shape_of
+from d2py.graph.ir import ints, op_name, shape_of
 from d2py.graph.sampling import slices, split_sizes
 from d2py.quant.calibration import Calibration, Statistics
 from d2py.quant.options import Options
@@ -57,13 +58,7 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
                 'calibrate_mode="global_scale" guesses the ranges.'
             )
         else:
-            equalize = plan.equalizes(var)
-            # Only axis 1 can have a zero point for each channel.
-            symmetric = options.accelerator or (equalize and plan.axis(var) != 1)
-            grids[var] = calibrated_grid(calibration.statistics[var], options, equalize, symmetric)
-            # An offset before a mean would cost the kernels a float tensor.
-            if equalize and options.align and "mean" not in map(plan.op, plan.flow.users[var]):
-                grids[var] = aligned(grids[var], calibration.statistics[var])
+            grids[var] = _grid(plan, var, calibration.statistics[var])
     for var, sources in plan.moved.items():
         grids[var] = _moved(plan, var, [grids[source] for source in sources])
     return grids
@@ -92,6 +87,22 @@ def _divergence(counts: np.ndarray, end: int, levels: int = 128) -> float:
     merged = np.bincount(level, counts[:end]) / np.bincount(level, used).clip(1)
     p, q = clipped[used], merged[level][used].clip(1e-3)
     return float(p @ np.log(p / q) / p.sum())
+
+
+def _grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
+    options, equalize = plan.options, plan.equalizes(var)
+    shifts = equalize and options.align
+    # An accelerator has no zero points, and a CPU has one for each channel only on axis 1.
+    symmetric = options.accelerator or (equalize and plan.axis(var) != 1)
+    readers = [plan.flow.value(user) for user in plan.flow.users[var]]
+    padded = any(op_name(c) == "nn.conv2d" and any(ints(c.attrs.padding)) for c in readers)
+    if symmetric and shifts and not padded:
+        # Where no padding needs a 0, an offset centres each channel, and the biases undo it.
+        scale, zero, _ = calibrated_grid(seen, replace(options, preset="cpu"), equalize, False)
+        grid = _symmetric(scale, options)._replace(offset=(128 - zero.astype("float32")) * scale)
+    else:
+        grid = calibrated_grid(seen, options, equalize, symmetric)
+    return aligned(grid, seen) if shifts else grid
 
 
 def calibrated_grid(seen: Statistics, options: Options, equalize: bool, symmetric: bool) -> Grid:
@@ -129,6 +140,7 @@ def aligned(grid: Grid, seen: Statistics) -> Grid:
     """
     angles = seen.rows / grid.scale % 1 * (2 * np.pi)
     offset = np.arctan2(np.sin(angles).sum(0), np.cos(angles).sum(0)) / (2 * np.pi) * grid.scale
+    offset += grid.offset
     before, after = (
         np.mean(((g.snap(seen.rows) - seen.rows) / grid.scale) ** 2, 0)
         for g in (grid, grid._replace(offset=offset))
@@ -136,7 +148,7 @@ def aligned(grid: Grid, seen: Statistics) -> Grid:
     helps = before - after > WORTH_ALIGNING / 12
     if seen.positions < len(seen.rows) or helps.mean() < 0.1:
         return grid
-    return grid._replace(offset=np.where(after < before, offset, 0).astype("float32"))
+    return grid._replace(offset=np.where(after < before, offset, grid.offset).astype("float32"))
 
 
 def _equalized(
