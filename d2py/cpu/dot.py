@@ -7,11 +7,17 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.tirx import Expr
 
-Dot = Callable[[Expr, Expr, Expr], Expr]
+Dot = Callable[..., Expr]  # of total, pixels and weights
 
 
 def _as(element: str, bits: int, words: Expr) -> Expr:
     return tirx.reinterpret(f"{element}{bits}x{words.ty.dtype.lanes * 32 // bits}", words)
+
+
+def _halves(pairs: Expr) -> list[Expr]:
+    """The low byte of each 16-bit lane, and the high one."""
+    eight = tirx.Broadcast(8, pairs.ty.dtype.lanes).astype(str(pairs.ty.dtype))
+    return [(pairs << eight) >> eight, pairs >> eight]
 
 
 def instruction(name: str) -> Dot:
@@ -27,16 +33,15 @@ def instruction(name: str) -> Dot:
 def widening(sum_pairs: Callable[[str, Expr, Expr], Expr]) -> Dot:
     """The dot product from 16-bit arithmetic: first the even bytes, then the odd ones.
 
-    x86's `pmaddubsw` would take the bytes as they are, but its sums saturate at 16 bits.
+    x86's `pmaddubsw` would take the bytes as they are, but its sums saturate at 16 bits. Constant
+    weights can come as two vectors, the even and the odd bytes, widened already.
     """
 
-    def dot(total: Expr, pixels: Expr, weights: Expr) -> Expr:
-        x, w = _as("uint", 16, pixels), _as("int", 16, weights)
-        byte = tirx.Broadcast(tirx.const(8, "int16"), w.ty.dtype.lanes)
-        unsigned_byte = byte.astype(str(x.ty.dtype))
-        for x_half, w_half in ((x << unsigned_byte, w << byte), (x, w)):
-            widened = tirx.reinterpret(str(w.ty.dtype), x_half >> unsigned_byte)
-            total = total + sum_pairs(str(total.ty.dtype), widened, w_half >> byte)
+    def dot(total: Expr, pixels: Expr, *weights: Expr) -> Expr:
+        halves = [_as("int", 16, words) for words in weights]
+        halves = _halves(halves[0]) if len(halves) == 1 else halves
+        for x, w in zip(_halves(_as("uint", 16, pixels)), halves, strict=True):
+            total = total + sum_pairs(str(total.ty.dtype), tirx.reinterpret(str(w.ty.dtype), x), w)
         return total
 
     return dot

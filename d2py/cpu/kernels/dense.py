@@ -97,7 +97,7 @@ def dense(k: Kernel, data: View, weights: View, zero: np.ndarray, epilogue: Form
     extents = [blocks, *pixel_tasks] if by_weights else [*pixel_tasks, blocks]
     packed, first = weights.is_constant, _packed(first, blocks, tile.vectors, lanes)
     if packed:
-        weights = _packed(weights, blocks, tile.vectors, lanes)
+        weights = _packed(weights, blocks, tile.vectors, lanes, registers)
     width = lanes if packed else used
 
     with k.tasks(extents, tiling.cycles(tile, work, k.isa, 1)) as task:
@@ -113,11 +113,12 @@ def dense(k: Kernel, data: View, weights: View, zero: np.ndarray, epilogue: Form
                 k.set(sums, slot, like(sums[0], 0) if start is None else start)
             with k.loops(steps, "tap") as tap, _each(k, tile) as (r, c, v, slot):
                 if packed:
-                    w = k.load(weights, [block, *corner, *tap, v * lanes], width)
+                    starts = [(v * registers + half) * lanes for half in range(registers)]
+                    w = [k.load(weights, [block, *corner, *tap, at], width) for at in starts]
                 else:
-                    w = k.load(weights, [*corner, *tap, channel(block, v)], width)
+                    w = [k.load(weights, [*corner, *tap, channel(block, v)], width)]
                 pixel = [*index, top + r, left + c, *tap]
-                k.set(sums, slot, _multiply_add(k, sums[slot], data, pixel, w))
+                k.set(sums, slot, _multiply_add(k, sums[slot], data, pixel, *w))
             with _each(k, tile) as (r, c, v, slot):
                 position = [*index, top + r, left + c, k.let(channel(block, v))]
                 epilogue.store(k, position, k.let(pick([sums[slot]], range(used))))
@@ -134,18 +135,18 @@ def _each(k: Kernel, tile: tiling.Tile) -> Iterator[tuple[Index, Index, Index, I
         yield r, c, v, (r * tile.columns + c) * tile.vectors + v
 
 
-def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], weights: Expr) -> Expr:
+def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weights: Expr) -> Expr:
     """One step: a pixel's next channel, or its next four bytes, times a vector of weights."""
     lanes = lanes_of(total)
     if data.dtype == "float32":
-        return splat(k.load(data, index), lanes) * weights + total
+        return splat(k.load(data, index), lanes) * weights[0] + total
     word = tirx.reinterpret(
         "int32", k.read(data, k.address(data, [*index[:-1], index[-1] * WORD]), WORD)
     )
     pixel = splat(word, lanes)
     if data.dtype != k.isa.dot_pixels:  # flipping the top bit moves a byte's range by 128
         pixel = pixel ^ like(pixel, -0x7F7F7F80)
-    return k.isa.dot(total, pixel, weights)
+    return k.isa.dot(total, pixel, *weights)
 
 
 def _arranged(
@@ -180,19 +181,21 @@ def _arranged(
     )
 
 
-def _packed(weights: View, blocks: int, vectors: int, lanes: int) -> View:
+def _packed(weights: View, blocks: int, vectors: int, lanes: int, registers: int = 1) -> View:
     """Weights in the order in which the kernel reads them: by block of output channels, then by
-    tap. Four 8-bit taps make one 32-bit word."""
+    tap. Four 8-bit taps make one 32-bit word, or two if the dot product wants them widened."""
     array, channels = weights.array(), weights.shape[-1]
     starts = np.minimum(np.arange(blocks * vectors) * lanes, max(channels - lanes, 0))
     array = array.take((starts[:, None] + np.arange(lanes)).reshape(blocks, -1), -1, mode="clip")
-    array, shape = np.moveaxis(array, -2, 0), [blocks, *weights.shape[:-1], vectors * lanes]
+    array, shape = np.moveaxis(array, -2, 0), [blocks, *weights.shape[:-1]]
     if array.dtype == "int8":
-        *outer, taps, width = array.shape
+        *outer, taps, _ = array.shape
+        shape[-1] = tiles(taps, WORD)
         array = np.pad(array, [(0, 0)] * len(outer) + [(0, -taps % WORD), (0, 0)])
-        array = array.reshape(*outer, -1, WORD, width).swapaxes(-1, -2)
-        array, shape[-2] = np.ascontiguousarray(array).view("int32")[..., 0], tiles(taps, WORD)
-    return View.of(array).broadcast(shape)
+        array = array.reshape(-1, WORD // registers, registers, vectors, lanes)
+        array = array.transpose(0, 3, 2, 4, 1).astype(f"int{8 * registers}", order="C")
+        array = array.view("int32").reshape(*outer, shape[-1], -1)
+    return View.of(array).broadcast([*shape, array.shape[-1]])
 
 
 def fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> None:

@@ -36,8 +36,8 @@ class Work(NamedTuple):
 def candidates(work: Work, isa: InstructionSet) -> Iterator[Tile]:
     """Every tile that leaves registers for its weights, a pixel and a product."""
     for vectors in range(1, min(tiles(work.channels, isa.lanes), 8) + 1):
-        spare = (vectors + 1) * work.operand_registers + 2 * (work.operand_registers - 1)
-        pixels = min((isa.registers - spare) // vectors, 16)
+        spare = (vectors + 1) * work.operand_registers + 1
+        pixels = min((isa.registers - spare) // vectors, 16) or int(vectors == 1)
         for rows in range(1, min(work.rows, 4) + 1):
             for columns in range(1, min(work.columns, pixels // rows) + 1):
                 yield Tile(rows, columns, vectors)
@@ -45,10 +45,13 @@ def candidates(work: Work, isa: InstructionSet) -> Iterator[Tile]:
 
 def cycles(tile: Tile, work: Work, isa: InstructionSet, threads: int) -> float:
     """How long the busiest thread takes. Tiles that overhang count in full."""
-    pixels, weight_bytes = tile.rows * tile.columns, tile.vectors * isa.lanes * 4
+    pixels, weight_bytes = (
+        tile.rows * tile.columns,
+        tile.vectors * work.operand_registers * isa.lanes * 4,
+    )
     bandwidth = next(speed for size, speed in CACHES if weight_bytes * work.steps <= size)
     multiply = pixels * tile.vectors * work.operand_registers / MULTIPLIES_A_CYCLE
-    load = (pixels + tile.vectors) / LOADS_A_CYCLE
+    load = (pixels + tile.vectors) * work.operand_registers / LOADS_A_CYCLE
     # Loads overlap with arithmetic, though never perfectly.
     step = max(multiply, load, weight_bytes / bandwidth, LATENCY) + load / 8
     one_tile = work.steps * step + pixels * tile.vectors * 3 + TILE_OVERHEAD
