@@ -15,7 +15,7 @@ SOURCE = Path(__file__).with_name("run_model.cpp")
 
 def compile_runner(compiler: Path, wheels: Path, program: Path) -> None:
     """Compiles the program against the packages `tvm` and `tvm_ffi` in the folder `wheels`."""
-    command = [compiler, "-std=c++17", SOURCE, "-o", program]
+    command: list[str | Path] = [compiler, "-std=c++17", SOURCE, "-o", program]
     for package in (wheels / "tvm", wheels / "tvm_ffi"):
         command += [f"-I{package}/include", f"-L{package}/lib", f"-Wl,-rpath,{package}/lib"]
     # The program names no symbol of the runtime, which registers its functions as it is loaded.

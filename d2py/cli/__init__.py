@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"d2py: warning: {message}")
             print(compile_file(options, _say))
     except Error as error:
-        hint = " Here, `shapes` is --shape NAME=1,3,224,224." * ("shapes" in str(error))
+        hint = " On the command line, write --shape NAME=1,3,224,224." * ("shapes" in str(error))
         _say(f"d2py: error: {error}{hint}")
         return 1
     except KeyboardInterrupt:
@@ -47,7 +47,11 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("model", metavar="MODEL", type=Path, help="an ONNX, .pt2 or TorchScript file")
     add("-o", "--output", metavar="OUT", type=Path, required=True, help="such as model.so")
     add(
-        "--shape", type=_shape, action="append", default=[], help="[NAME=]1,3,224,224; one an input"
+        "--shape",
+        type=_shape,
+        action="append",
+        default=[],
+        help="[NAME=]1,3,224,224; once an input",
     )
     add("--target", help="an instruction set, such as avx2 or neon-dot (default: this CPU's)")
     add("--threads", type=int, help="(default: all cores of the machine that loads it)")

@@ -17,6 +17,7 @@ from d2py.frontend import read_onnx, run_onnx
 from d2py.frontend.reference import summary
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import input_names
+from d2py.quant import report
 from d2py.runtime import Model, TensorSpec
 from d2py.runtime.host import host_cpu
 from d2py.runtime.library import find_compiler
@@ -48,6 +49,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
         if options.int8:
             progress(f"Quantizing, with {len(photos[: options.count])} photos")
             mod = d2py.quantize(mod, _feeds(photos[: options.count], inputs, options))
+            progress(f"{report(mod).int8_share:.0%} of the multiply-adds run in int8")
         progress(f"Building for {isa.name}")
         d2py.build(mod, options.target, options.threads).save(draft)
 
@@ -63,7 +65,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
             f"That is a build for this CPU. Check and time the {isa.name} code on its own."
         )
     size = output.stat().st_size / 1e6
-    return "\n".join([f"Wrote {output} ({size:.1f} MB, for {isa.name}): {model}", *lines])
+    return "\n".join([f"Wrote {output} ({size:.3g} MB, for {isa.name})", f"  {model}", *lines])
 
 
 def _named_shapes(path: Path, shapes: list[tuple[str, tuple[int, ...]]]) -> dict[str, tuple]:
@@ -105,8 +107,9 @@ def _feeds(photos: list[Path], inputs: list[TensorSpec], options: Namespace) -> 
     mean, std = (np.concatenate(values).tolist() for values in (options.mean, options.std))
     spec = InputSpec(name, height, width, mode, mean, std, options.crop)
     for start in range(0, len(photos), shape[0]):
-        batch = [spec.preprocess(photos[(start + i) % len(photos)])[0] for i in range(shape[0])]
-        yield {name: np.array(batch if channels_first else np.moveaxis(batch, 1, 3), dtype)}
+        chosen = (photos[(start + i) % len(photos)] for i in range(shape[0]))
+        batch = np.concatenate([spec.preprocess(photo) for photo in chosen])
+        yield {name: (batch if channels_first else np.moveaxis(batch, 1, 3)).astype(dtype)}
 
 
 def _check(

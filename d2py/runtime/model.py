@@ -220,4 +220,4 @@ def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:
             f"{spec.shape}. Resize it, or load the model with other `shapes` and build it again."
         )
     # The kernels read the caller's memory in place, whatever its alignment.
-    return tvm_ffi.from_dlpack(np.require(array, requirements="CAW"))
+    return tvm_ffi.from_dlpack(np.require(array, requirements=("C", "A", "W")))
