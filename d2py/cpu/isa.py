@@ -70,7 +70,10 @@ Target: TypeAlias = str | InstructionSet | dict[str, Any] | tvm.target.Target | 
 
 
 def instruction_set(target: Target = None) -> InstructionSet:
-    """The row for a name from the table, the best row for an LLVM target, or for this CPU."""
+    """The row for a name from the table, the best row for an LLVM target, or for this CPU.
+
+    Taught in :doc:`/doc/kernels/network`.
+    """
     if isinstance(target, InstructionSet):
         return target if target.triple else instruction_set(target.name)
     host = host_cpu()

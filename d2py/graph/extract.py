@@ -16,7 +16,7 @@ def extract(mod: tvm.IRModule, layer: str, *more: str) -> tvm.IRModule:
     """The part of `mod` that computes `layer`, and any `more` layers, from the same inputs.
 
     Layers go by their names in the source model. One that has several results, as a split does,
-    gives several outputs.
+    gives several outputs. Taught in :doc:`/doc/graph/looking-inside`.
     """
     check_module(mod)
     mod = inline_regions(mod)

@@ -34,24 +34,36 @@ def layer_names(expr: relax.Expr) -> tuple[str, ...]:
 
 
 def layer_name(expr: relax.Expr) -> str:
-    """The source layer that a call belongs to, or "" if it has none."""
+    """The source layer that a call belongs to, or "" if it has none.
+
+    Taught in :doc:`/doc/graph/looking-inside`.
+    """
     return next(iter(layer_names(expr)), "")
 
 
 def layers(mod: tvm.IRModule) -> dict[str, relax.Var]:
-    """The variable of `main` that holds each source layer's result, by the layer's name."""
+    """The variable of `main` that holds each source layer's result, by the layer's name.
+
+    Taught in :doc:`/doc/graph/looking-inside`.
+    """
     values = Dataflow(mod["main"]).values
     return {name: var for var, value in values.items() for name in layer_names(value)}
 
 
 def input_names(mod: tvm.IRModule) -> list[str]:
-    """The source's names for the inputs; the parameters' own if the module records none."""
+    """The source's names for the inputs; the parameters' own if the module records none.
+
+    Taught in :doc:`/doc/frontends/onnx`.
+    """
     main = mod["main"]
     return [str(name) for name in main.attrs.get(INPUT_NAMES) or [p.name for p in main.params]]
 
 
 def output_names(mod: tvm.IRModule) -> list[str]:
-    """The source's names for the outputs; output0, output1... if the module records none."""
+    """The source's names for the outputs; output0, output1... if the module records none.
+
+    Taught in :doc:`/doc/frontends/onnx`.
+    """
     main = mod["main"]
     if recorded := main.attrs.get(OUTPUT_NAMES):
         return [str(name) for name in recorded]
