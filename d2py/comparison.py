@@ -74,7 +74,7 @@ def compare(
         raise InputError(f"compare takes a module from d2py.load, not a {type(mod).__name__}.")
     mod, names = inline_regions(mod), input_names(mod)
     if not isinstance(inputs, Mapping):
-        arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+        arrays = list(inputs) if isinstance(inputs, Sequence) else [inputs]
         inputs = dict(zip(names, arrays)) if len(arrays) == len(names) else {}
     if set(inputs) != set(names):
         raise InputError(f"Give one array for each of the inputs {names}.")

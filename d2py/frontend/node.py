@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 import onnx
@@ -11,7 +11,8 @@ from tvm import relax
 from d2py.errors import UnsupportedError
 from d2py.graph.ir import const, shape_of
 
-Value = np.ndarray | relax.Expr | list  # known at import, known at run time, or a sequence of those
+# Known at import, known at run time, or a sequence of those.
+Value: TypeAlias = np.ndarray | relax.Expr | list
 Converter = Callable[["Node"], Any]  # returns a Value, or a tuple with one for each output
 HALVES = ("float16", "bfloat16")
 DTYPES = {"bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}

@@ -89,8 +89,10 @@ def _split(node: Node, sizes: Sequence[int]) -> list[Value]:
     if isinstance(x, np.ndarray):
         return list(np.split(x, ends[:-1], axis))
     cuts = sorted(set(ends) - {0, shape[axis]})
-    whole = node.emit(op.split(x, cuts, axis)) if cuts else None
-    parts = iter([node.emit(whole[i]) for i in range(len(cuts) + 1)] if cuts else [x])
+    parts = iter([x])
+    if cuts:
+        whole = node.emit(op.split(x, cuts, axis))
+        parts = iter([node.emit(whole[i]) for i in range(len(cuts) + 1)])
     empty = np.zeros((*shape[:axis], 0, *shape[axis + 1 :]), dtype_of(x))
     return [next(parts) if size else empty for size in sizes]
 
@@ -163,7 +165,8 @@ def _pad(node: Node) -> relax.Expr:
     widths[:, axes] = np.reshape(node.setting("pads", 1), (2, -1))
     value = next(iter(np.ravel(node.setting("value", 2, 0))), 0)
     if mode == "constant":  # a negative width crops
-        x = pad_constant(x, *widths.clip(min=0), value)
+        before, after = widths.clip(min=0).tolist()
+        x = pad_constant(x, before, after, value)
     for axis, size in enumerate(shape):
         added, cropped = widths[:, axis].clip(min=0), (-widths[:, axis]).clip(min=0)
         if mode != "constant" and added.any():

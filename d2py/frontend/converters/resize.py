@@ -4,6 +4,7 @@
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -15,7 +16,7 @@ from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node
 from d2py.graph.ir import const, dtype_of
 
-ROUNDINGS = {
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
