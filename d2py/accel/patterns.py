@@ -48,7 +48,8 @@ def _hardswish(x: DFPattern) -> DFPattern:
 
 def _activated(x: DFPattern) -> DFPattern:
     y = _hardswish(x) | _ramp(x) | call(" ".join(sorted(ACTIVATIONS)), x) | x
-    return call("quantize", call("multiply", y, is_const())) | y  # equalization's factor
+    centred = _biased(y)  # the quantizer may shift and scale each channel before it rounds
+    return call("quantize", call("multiply", centred, is_const()) | centred) | y
 
 
 def _convolution() -> DFPattern:
