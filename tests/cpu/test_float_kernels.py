@@ -222,10 +222,12 @@ def test_conditions(target):
         large = op.greater(x, const(1, "float32"))
         return (
             op.nn.prelu(x, const(slopes), 1),
-            op.where(mask, x, op.astype(large, "float32")),
+            op.where(
+                mask, x, op.multiply(op.astype(op.less(x, const(0, "float32")), "float32"), x)
+            ),
             large,
         )
 
-    expected = np.where(x < 0, x * slopes, x), np.where(mask, x, x > 1), x > 1
+    expected = np.where(x < 0, x * slopes, x), np.where(mask, x, (x < 0) * x), x > 1
     for actual, wanted in zip(run(body, x, mask, target=target), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted)

@@ -43,6 +43,9 @@ def like(vector: Expr, number: float) -> Expr:
 def cast(value: Expr, element: str) -> Expr:
     if element == element_of(value):
         return value
+    if element_of(value) == "bool":  # TVM's simplifier fails on a cast of a vector of conditions
+        one, zero = (splat(tirx.const(number, element), lanes_of(value)) for number in (1, 0))
+        return tirx.Select(value, one, zero)
     return tirx.Cast(vector_type(element, lanes_of(value)), value)
 
 
