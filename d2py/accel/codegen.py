@@ -13,7 +13,6 @@ from tvm import relax, tirx
 from d2py.accel.patterns import ARITHMETIC, is_integer
 from d2py.accel.simulator import Instruction, Program
 from d2py.errors import InputError, UnsupportedError
-from d2py.graph.constants import permutation
 from d2py.graph.ir import (
     Dataflow,
     array_of,
@@ -27,7 +26,7 @@ from d2py.graph.ir import (
 from d2py.graph.names import layer_name
 from d2py.graph.patterns import channel_axis
 from d2py.graph.regions import inline_regions, regions
-from d2py.graph.sampling import nearest_indices, pool_overhang, slices, split_sizes
+from d2py.graph.sampling import nearest_indices, permutation, pool_overhang, slices, split_sizes
 
 DRIVER = "d2py.simulator.run"
 

@@ -7,6 +7,7 @@ import torch
 from tvm import relax
 
 from d2py.export.tracer import Tracer
+from d2py.graph.constants import dequantized
 from d2py.graph.ir import array_of, dtype_of, is_constant, op_name
 
 
@@ -48,9 +49,7 @@ def fake_dequantize(op: Tracer) -> Any:
     data = op.call.args[0]
     source, dtype = op.flow.value(data), dtype_of(data)
     if is_constant(data):
-        along = (-1, *[1] * (len(op.shape) - 1 - axis)) if scale.ndim else ()
-        real = (array_of(data) - zero.reshape(along)).astype("float32") * scale.reshape(along)
-        weight = op.member(real, "weight", trained=True)
+        weight = op.member(dequantized(op.call), "weight", trained=True)
         return weight if dtype == "int32" else _snap(op, weight, op.call, dtype)
     if op_name(source) == "quantize":
         own_scale, own_zero, own_axis = _grid(op, source)

@@ -3,10 +3,10 @@
 import tvm_ffi
 from tvm import relax
 
-from d2py.graph.constants import permutation
 from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands, shape_of
 from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter
+from d2py.graph.sampling import permutation
 
 
 def batch_norm(call: relax.Call, graph: Rewriter) -> relax.Expr:

@@ -9,30 +9,31 @@ from tvm import relax
 
 from d2py.graph.ir import (
     Dataflow,
+    along,
     array_of,
     const,
     dtype_of,
-    ints,
     is_constant,
     op_name,
     operands,
     shape_of,
 )
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.sampling import slices, split_sizes
-
-
-def permutation(call: relax.Call) -> list[int]:
-    """The axes of a `permute_dims`, spelled out and not negative."""
-    rank = call.ty.ndim
-    axes = range(rank)[::-1] if call.attrs.axes is None else ints(call.attrs.axes)
-    return [axis % rank for axis in axes]
+from d2py.graph.sampling import permutation, slices, split_sizes
 
 
 def _quantize(call: relax.Call, x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
-    along = [-1 if axis == call.attrs.axis % max(x.ndim, 1) else 1 for axis in range(x.ndim)]
+    shape = along(call.attrs.axis, x.ndim)
     limits = np.iinfo(dtype_of(call))
-    return np.clip(np.rint(x / scale.reshape(along)) + zero.reshape(along), limits.min, limits.max)
+    return np.clip(np.rint(x / scale.reshape(shape)) + zero.reshape(shape), limits.min, limits.max)
+
+
+def dequantized(call: relax.Call) -> np.ndarray:
+    """The real numbers that a `dequantize` of constants stands for."""
+    integers, scale, zero = map(array_of, call.args)
+    shape = along(call.attrs.axis, integers.ndim)
+    real = (integers.astype("float64") - zero.reshape(shape)) * scale.reshape(shape)
+    return np.asarray(real, dtype_of(call))
 
 
 # What weights commonly go through. TVM can fold any operator, but runs LLVM for each call.

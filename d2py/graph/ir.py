@@ -50,6 +50,11 @@ def ints(values: Any) -> tuple[int, ...]:
     return tuple(int(item) for item in items)
 
 
+def along(axis: int, rank: int) -> list[int]:
+    """The shape that turns a vector so that it broadcasts along `axis`."""
+    return [-1 if position == axis % rank else 1 for position in range(rank)]
+
+
 def bindings(func: relax.Function) -> Iterator[tuple[relax.Var, relax.Expr]]:
     """Each `variable = value` line of a function, in order."""
     for block in func.body.blocks:

@@ -1,9 +1,18 @@
-"""Which elements a slice, a split, a pool or a nearest-neighbour resize reads."""
+"""Which elements a permutation, a slice, a split, a pool or a nearest-neighbour resize reads."""
+
+from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from d2py.graph.ir import ints, shape_of
+
+
+def permutation(call: relax.Call) -> list[int]:
+    """The axes of a `permute_dims`, spelled out and not negative."""
+    rank = call.ty.ndim
+    axes = range(rank)[::-1] if call.attrs.axes is None else ints(call.attrs.axes)
+    return [axis % rank for axis in axes]
 
 
 def slices(call: relax.Call) -> tuple[slice, ...]:
@@ -35,7 +44,7 @@ def resize_positions(call: relax.Call) -> list[np.ndarray]:
     for old, new in zip(shape_of(call.args[0])[2:], shape_of(call)[2:], strict=True):
         # In float32, and step for step as TVM does it, so that ties fall on the same side.
         x, scale = np.arange(new, dtype="float32"), np.float32(old) / np.float32(new)
-        position = {
+        position: Any = {
             "asymmetric": x * scale,
             "half_pixel": (x + 0.5) * scale - 0.5,
             "pytorch_half_pixel": ((x + 0.5) * scale - 0.5) * (new > 1),

@@ -14,7 +14,7 @@ from tvm.relax import op
 from d2py.frontend.converters.movement import take
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node
-from d2py.graph.ir import const, dtype_of
+from d2py.graph.ir import along, const, dtype_of
 
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
@@ -90,9 +90,8 @@ def _as_resize2d(node: Node, positions: dict[int, np.ndarray]) -> relax.Expr | N
                 x, size, None, "NCHW", "nearest_neighbor", "asymmetric", "floor"
             )
     elif not (node.attribute("antialias") and any(len(at) < old for old, at in axes)):
-        for convention in ("half_pixel", "asymmetric", "align_corners")[
-            : 3 if min(size) > 1 else 2
-        ]:
+        corners = ["align_corners"] if min(size) > 1 else []
+        for convention in ("half_pixel", "asymmetric", *corners):
             if all(
                 np.allclose(at, _positions(convention, old, len(at), len(at) / old), 1e-7, 1e-6)
                 for old, at in axes
@@ -126,7 +125,7 @@ def _resize(node: Node) -> relax.Expr:
             continue
         at = _positions(convention, old, new, scale, tuple(region))
         if crops:
-            outside = outside | _along((at < 0) | (at > old - 1), axis, shape)
+            outside = outside | ((at < 0) | (at > old - 1)).reshape(along(axis, len(shape)))
         if mode == "nearest":  # before opset 11, the direction decided how to round
             at = ROUNDINGS[rounding or ("ceil" if scale < 1 else "floor")](at).clip(0, old - 1)
         positions[axis] = at
@@ -140,12 +139,8 @@ def _resize(node: Node) -> relax.Expr:
                 continue
             indices, weights = _taps(node, at, shape[axis], scales[axes.index(axis)])
             terms = [
-                take(y, tap, axis) * const(_along(weight, axis, shape), dtype)
+                take(y, tap, axis) * const(weight.reshape(along(axis, len(shape))), dtype)
                 for tap, weight in zip(indices.T, weights.T, strict=True)
             ]
             y = node.emit(reduce(op.add, terms))
     return op.where(const(outside), const(fill, dtype), y) if outside.any() else y
-
-
-def _along(vector: np.ndarray, axis: int, shape: tuple[int, ...]) -> np.ndarray:
-    return vector.reshape([-1 if other == axis else 1 for other in range(len(shape))])
