@@ -96,9 +96,9 @@ def _read_file(path: Path, shapes: Shapes) -> onnx.ModelProto:
             raise damaged from None
         if not members & {"constants.pkl", "archive_format"}:
             raise pickled if "data.pkl" in members else damaged
-        from d2py.frontend import pytorch
+        from d2py.frontend import pytorch, torch_files
 
-        return pytorch.export(pytorch.read(path, scripted="constants.pkl" in members), shapes)
+        return pytorch.export(torch_files.read(path, scripted="constants.pkl" in members), shapes)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:

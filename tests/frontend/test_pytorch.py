@@ -64,6 +64,14 @@ def test_the_faults_of_tvms_own_frontends():
     check(module, module, {"x": X.shape})
 
 
+def test_floor_division_rounds_down_where_the_export_cannot_be_checked():
+    def ranked(x):
+        top = x.topk(5).values
+        return top // 0.3, (top * 9).long() // 4, (top * 9).long() // -4, x * -(-x.shape[2] // 2)
+
+    check(Function(ranked), ranked, {"x": X.shape})
+
+
 def test_what_only_torch_export_can_do():
     module = Function(
         lambda x: (
@@ -81,6 +89,10 @@ def test_what_only_torch_export_can_do():
         (lambda x: x if x.abs().sum() > 0 else -x, r"line \d+ of test_pytorch.py"),
         (lambda x: F.dropout(x, training=True), "'/Dropout'.*training mode"),
         (lambda x: F.avg_pool2d(x, 2, ceil_mode=True, divisor_override=3), "differs from PyTorch"),
+        (  # a ranking in one output does not excuse another
+            lambda x: (x.topk(2).values, F.avg_pool2d(x, 2, ceil_mode=True, divisor_override=3)),
+            "'output1' differs from PyTorch",
+        ),
     ],
 )
 def test_what_no_exporter_gets_right_is_refused_quietly(function, message, capfd):

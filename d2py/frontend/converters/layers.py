@@ -49,7 +49,10 @@ def _dropout(node: Node) -> tuple[Value, ...]:
 def _batch_norm(node: Node) -> tuple[Value, ...]:
     node.ignore("momentum")
     if node.attribute("training_mode") or any(node.proto.output[1:]):
-        node.refuse("it is in training mode; call model.eval() before exporting")
+        node.refuse(
+            "it is in training mode; call model.eval() before exporting, on a model whose batch "
+            "norms track running statistics"
+        )
     epsilon = node.attribute("epsilon")
     return (node.emit(op.nn.batch_norm(*node.tensors(), 1, epsilon, training=False))[0],)
 
