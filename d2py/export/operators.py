@@ -126,6 +126,13 @@ def _resize(op: Tracer, x: Any) -> Any:
     return x
 
 
+def _grid_sample(op: Tracer, x: Any) -> Any:
+    op.require(op.attrs.layout.startswith("NC"), "in a layout that is not channels-first")
+    grid = op.value(op.call.args[1]).permute(0, *range(2, len(op.shape)), 1)
+    method, padding = str(op.attrs.method), str(op.attrs.padding_mode)
+    return F.grid_sample(x, grid, method, padding, bool(op.attrs.align_corners))
+
+
 def _padding(op: Tracer, x: Any) -> Any:
     widths, mode = ints(op.attrs.pad_width), op.attrs.pad_mode
     if mode == "constant":
@@ -227,7 +234,7 @@ def _index_of(function: Callable[..., Any]) -> Row:
 SAME_NAME = (
     *("abs", "ceil", "cos", "erf", "exp", "floor", "log", "round", "rsqrt", "sigmoid", "sign"),
     *("sin", "sqrt", "square", "tanh", "atan", "maximum", "minimum", "where", "isnan"),
-    *("logical_and", "logical_not", "logical_or", "logical_xor"),
+    *("isinf", "zeros_like", "logical_and", "logical_not", "logical_or", "logical_xor"),
 )
 INFIX = {
     **{"add": "add", "subtract": "sub", "power": "pow", "floor_divide": "floordiv"},
@@ -291,4 +298,5 @@ OPERATORS: dict[str, Row] = {
     "nn.pad": first(_padding),
     "nn.pixel_shuffle": first(lambda op, x: F.pixel_shuffle(x, op.attrs.upscale_factor)),
     "image.resize2d": first(_resize),
+    "image.grid_sample": first(_grid_sample),
 }

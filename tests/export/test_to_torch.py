@@ -31,6 +31,7 @@ AWKWARD = {
     "uneven conv": lambda x: op.nn.conv2d(x, weights(6, 2, 3, 2), (2, 1), (0, 1, 2, 0), (1, 2), 2),
     "transposed": lambda x: op.nn.conv2d_transpose(x, weights(4, 3, 3, 3), 2, (1, 0, 0, 2), (1, 0)),
     "correlation": lambda x: op.nn.conv2d(x, op.strided_slice(x, [2, 3], [0, 0], [3, 3])),
+    "grid": lambda x: op.image.grid_sample(x, op.strided_slice(x, [1], [0], [2])),
     "ceil max": lambda x: op.nn.max_pool2d(x, 2, 2, ceil_mode=True),
     "uneven max": lambda x: op.nn.max_pool2d(x, 3, 2, (0, 0, 1, 2)),
     "uneven mean": lambda x: op.nn.avg_pool2d(x, 3, 2, (0, 1, 2, 0)),

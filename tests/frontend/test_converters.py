@@ -243,3 +243,13 @@ def test_a_converter_may_bring_a_kernel():
 
     mod = d2py.load(node_model("Twice", X, domain="com.example"), converters={"Twice": twice})
     np.testing.assert_array_equal(run(mod, X)[0], 2 * X)
+
+
+@pytest.mark.parametrize(
+    ("op", "reduction"),
+    [("ReduceMax", np.max), ("ReduceMin", np.min), ("ReduceLogSumExp", np.logaddexp.reduce)],
+)
+def test_reductions_of_infinities(op, reduction):
+    x = floats([-np.inf] * 3, [np.inf] * 3, [-np.inf, 1, 2], [np.inf, 1, 2])
+    (got,) = run(d2py.load(node_model(op, x, [1], keepdims=0)), x)
+    np.testing.assert_allclose(got, reduction(x, axis=1), rtol=1e-6)

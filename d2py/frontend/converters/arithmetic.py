@@ -109,6 +109,7 @@ def _variadic(node: Node) -> relax.Expr:
 
 def _log_sum_exp(x: relax.Expr, axes: list[int], keepdims: bool) -> relax.Expr:
     peak = op.max(x, axes, keepdims=True)
+    peak = op.where(op.isinf(peak), op.zeros_like(peak), peak)  # or x - peak is NaN
     result = op.log(op.sum(op.exp(x - peak), axes, keepdims=True)) + peak
     return result if keepdims else op.squeeze(result, axes)
 
