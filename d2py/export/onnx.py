@@ -53,7 +53,7 @@ def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
     onnx.checker.check_model(model, full_check=True)
     with atomic_write(path) as draft:
         draft.write_bytes(model.SerializeToString())
-    return Path(path)
+    return Path(path).expanduser()
 
 
 def _name_ends(graph: onnx.GraphProto, names: list[str]) -> None:

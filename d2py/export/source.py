@@ -35,7 +35,7 @@ def save_source(module: fx.GraphModule, path: str | Path) -> Path:
 
     The pair can be moved anywhere, and imported without TVM. Taught in :doc:`/doc/graph/export`.
     """
-    if (path := Path(path)).suffix != ".py":
+    if (path := Path(path).expanduser()).suffix != ".py":
         raise InputError(f"The source's name must end in .py, and {path} does not.")
     members = [f"self.{name} = nn.{child!r}" for name, child in module.named_children()]
     for name, tensor in module.named_parameters(recurse=False):

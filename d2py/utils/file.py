@@ -11,7 +11,7 @@ from d2py.errors import InputError
 
 def mkdir(path: str | os.PathLike[str]) -> Path:
     """Make a folder and its parents, unless it exists, and return it."""
-    folder = Path(path)
+    folder = Path(path).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -25,7 +25,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
 
     Write a file or make a folder there. Whatever else is put beside it is deleted.
     """
-    target = Path(os.path.realpath(path))  # writing to a link updates what it points to
+    target = Path(os.path.realpath(os.path.expanduser(path)))  # a link's target is updated
     parent = mkdir(target.parent)
     try:
         staging = TemporaryDirectory(prefix=".partial-", dir=parent)

@@ -51,3 +51,12 @@ def test_a_folder_is_not_overwritten(tmp_path):
     with pytest.raises(d2py.Error, match="photos"), atomic_write(tmp_path / "photos") as draft:
         draft.touch()
     assert (tmp_path / "photos" / "cat.jpg").exists()
+
+
+def test_a_tilde_is_the_home_folder_as_it_is_for_reading(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    assert mkdir("~/models") == tmp_path / "home/models"
+    with atomic_write("~/model.so") as draft:
+        draft.write_text("new")
+    assert (tmp_path / "home/model.so").read_text() == "new"
