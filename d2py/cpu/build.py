@@ -74,7 +74,7 @@ def _schedule(
     if not set(without) <= set(OPTIONAL):
         raise InputError(f"`without` is {without!r}. Pass a list of names from {OPTIONAL}.")
     mod = rewrite(optimize(inline_regions(mod)), decompose)
-    mod = rewrite(mod, integer.sink_dequantize, integer.hoist_quantize, integer.integer_layer)
+    mod = rewrite(mod, *integer.RULES)
     mod = rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
     return mod, Schedule(mod["main"], isa, threads or len(usable_cores()), without)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 import tvm
 from tvm import relax, s_tir, tirx
 from tvm.tirx import compilation_pipeline
+from tvm_ffi import structural_map
 
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import SCHEDULED
@@ -30,8 +31,14 @@ def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
 tirx.register_tir_pipeline("d2py", _kernel_pipeline)
 
 
+def _without_pragma(statement: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM's scatter leaves a pragma behind, which its own code generator then warns of."""
+    return statement.body if statement.attr_key == "pragma_scope" else statement
+
+
 def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The generic schedule: threads share the leading loops of each stage that has no sum there."""
+    func = func.with_body(structural_map(func.body, (tirx.AttrStmt, _without_pragma)))
     has_stages = isinstance(func.body, s_tir.SBlockRealize) and func.body.block.name_hint == "root"
     if not has_stages or func.attrs.get("tirx.is_scheduled"):
         return func

@@ -8,8 +8,8 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from d2py.cpu.views import along
-from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, shape_of
+from d2py.graph.constants import dequantized
+from d2py.graph.ir import along, array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter, Rule
 from d2py.graph.sampling import nearest_indices, pool_overhang, resize_positions, split_sizes
 
@@ -89,13 +89,15 @@ def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
 
 
-def _transposed_convolution(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+def _transposed_convolution(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """With stride s, the outputs fall into s x s interleaved grids, each a plain convolution."""
-    x, attrs = call.args[0], call.attrs
+    x, weights, attrs = call.args[0], rewriter.value(call.args[1]), call.attrs
+    if op_name(weights) == "dequantize" and all(map(is_constant, weights.args)):
+        weights = const(dequantized(weights))
     is_plain = (attrs.data_layout, attrs.kernel_layout) == ("NCHW", "IOHW")
-    if not (is_plain and is_constant(call.args[1]) and ints(attrs.dilation) == (1, 1)):
+    if not (is_plain and is_constant(weights) and ints(attrs.dilation) == (1, 1)):
         return None
-    w, groups, (sy, sx) = array_of(call.args[1]), attrs.groups, ints(attrs.strides)
+    w, groups, (sy, sx) = array_of(weights), attrs.groups, ints(attrs.strides)
     (n, channels, *extent), size, crop = shape_of(call), shape_of(x)[2:], ints(attrs.padding)[:2]
     w = np.pad(w, [(0, 0), (0, 0), (0, -w.shape[2] % sy), (0, -w.shape[3] % sx)])
     taps = w.shape[2] // sy, w.shape[3] // sx

@@ -13,10 +13,11 @@ from tvm import relax
 from tvm.relax import op
 
 from d2py.cpu.kernels.elementwise import is_elementwise, is_selection
-from d2py.cpu.moves import concat_parts, cuts, permutation
-from d2py.cpu.views import along
-from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, shape_of
+from d2py.cpu.moves import concat_parts, cuts
+from d2py.graph.constants import dequantized
+from d2py.graph.ir import along, array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter
+from d2py.graph.sampling import permutation
 
 BYTES = ("uint8", "int8")
 
@@ -90,6 +91,20 @@ def sink_dequantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     return op.dequantize(moved, *grid.arguments())
 
 
+def concat_integers(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """concat(dequantize(q), ...) = dequantize(concat(q, ...)), where all have the same grid."""
+    if op_name(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
+        return None
+    parts = [rewriter.value(part) for part in call.args[0].fields]
+    first, *others = (_grid(part, "dequantize") for part in parts)
+    if not (first and first.is_uniform and all(grid and grid.equals(first) for grid in others)):
+        return None
+    integers = [part.args[0] for part in parts]
+    if len(set(map(dtype_of, integers))) > 1:
+        return None
+    return op.dequantize(op.concat(integers, call.attrs.axis), *first.arguments())
+
+
 def hoist_quantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """Moves a `quantize` above a concat, and drops what it undoes or makes needless."""
 
@@ -153,11 +168,11 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     return op.multiply(op.astype(sums, "float32"), const(scale.reshape(channel)))
 
 
+RULES = (sink_dequantize, concat_integers, hoist_quantize, integer_layer)
+
+
 def fold_dequantize(call: relax.Call, _: Rewriter) -> relax.Expr | None:
     """Constants that no integer kernel took, biases for one, are dequantized now."""
     if op_name(call) != "dequantize" or not all(is_constant(arg) for arg in call.args):
         return None
-    q, scale, zero = (array_of(arg) for arg in call.args)
-    shape = along(call.attrs.axis, q.ndim) if q.ndim else []
-    real = (q.astype("float64") - zero.reshape(shape)) * scale.reshape(shape)
-    return const(real, dtype_of(call))
+    return const(dequantized(call))

@@ -3,9 +3,9 @@
 from tvm import relax
 
 from d2py.cpu.views import View
-from d2py.graph.ir import ints, op_name, shape_of
+from d2py.graph.ir import op_name, shape_of
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.sampling import slices
+from d2py.graph.sampling import permutation, slices
 
 MOVES = ("reshape", "permute_dims", "strided_slice", "flip", "broadcast_to")
 
@@ -15,13 +15,6 @@ def cuts(call: relax.Call) -> dict[int, range]:
     whole = [range(size) for size in shape_of(call.args[0])]
     kept = [positions[cut] for positions, cut in zip(whole, slices(call), strict=True)]
     return {axis: positions for axis, positions in enumerate(kept) if positions != whole[axis]}
-
-
-def permutation(call: relax.Call) -> list[int]:
-    """The axes of a `permute_dims`."""
-    rank = len(shape_of(call))
-    axes = reversed(range(rank)) if call.attrs.axes is None else ints(call.attrs.axes)
-    return [axis % rank for axis in axes]
 
 
 def moved(call: relax.Call, view: View) -> View | None:

@@ -6,9 +6,10 @@ import numpy as np
 from tvm import relax
 
 from d2py.cpu.fusion import Group, layer_data
-from d2py.cpu.moves import concat_parts, cuts, moved, permutation
+from d2py.cpu.moves import concat_parts, cuts, moved
 from d2py.cpu.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
 from d2py.graph.ir import Dataflow, dtype_of, ints, op_name, shape_of
+from d2py.graph.sampling import permutation
 
 
 class Placement:

@@ -137,11 +137,6 @@ class View:
         return view
 
 
-def along(axis: int, rank: int) -> list[int]:
-    """The shape that turns a vector so that it broadcasts along `axis`."""
-    return [-1 if position == axis % rank else 1 for position in range(rank)]
-
-
 def inverse(order: Sequence[int]) -> list[int]:
     """The permutation that undoes `order`."""
     return sorted(range(len(order)), key=lambda axis: order[axis])

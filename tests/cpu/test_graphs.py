@@ -192,3 +192,10 @@ def test_a_huge_tensor_is_refused():
     huge = np.broadcast_to(np.float32(0), (2**16, 2**16))
     with pytest.raises(d2py.Error, match="limit"):
         d2py.build(module(op.nn.relu, huge))
+
+
+def test_scatter_builds_quietly(capfd):
+    x, rows = normal(np.random.default_rng(0), 4, 3), np.array([[2], [0]])
+    actual = run(lambda x, y: op.scatter_nd(x, const(rows), y, "add"), x, x[:2], generic=True)
+    assert_close(actual, x + np.stack([x[1], 0 * x[0], x[0], 0 * x[0]]))
+    assert capfd.readouterr().err == ""

@@ -119,3 +119,29 @@ def test_input_scales_that_differ_within_a_sum_run_in_float():
         return op.nn.conv2d(op.dequantize(x, const(scale), const(0, "uint8"), 1), weights)
 
     assert_close(run(body, x), reference_convolution(x * scale[:, None, None], w * 0.5))
+
+
+def test_a_concat_of_one_grid_feeds_an_integer_kernel():
+    rng = np.random.default_rng(0)
+    a, b = (random_bytes(rng, (1, 8, 5, 5), "uint8") for _ in range(2))
+    w = random_bytes(rng, (4, 16, 3, 3), "int8")
+
+    def body(*parts):
+        x = op.concat(
+            [op.dequantize(q, const(0.5, "float32"), const(9, "uint8")) for q in parts], 1
+        )
+        return op.nn.conv2d(x, op.dequantize(const(w), const(1, "float32"), const(0, "int8")))
+
+    assert any(step.kernel == "conv_int8" for step in plan(module(body, a, b)))
+    assert_close(run(body, a, b), reference_convolution(np.concatenate([a, b], 1) / 2 - 4.5, w))
+
+
+def test_a_transposed_convolution_with_quantized_weights_gets_a_generated_kernel():
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, 1, 8, 5, 5), random_bytes(rng, (8, 4, 2, 2), "int8")
+
+    def body(x):
+        weights = op.dequantize(const(w), const(0.5, "float32"), const(0, "int8"))
+        return op.nn.conv2d_transpose(x, weights, 2)
+
+    assert_close(run(body, x), np.einsum("nchw,coij->nohiwj", x, w / 2).reshape(1, 4, 10, 10))

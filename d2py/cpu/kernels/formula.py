@@ -11,8 +11,8 @@ from tvm.tirx import Expr
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, lanes_of, splat
 from d2py.cpu.kernels.elementwise import OPERATORS, Site, grid_constants, is_lookup, is_selection
 from d2py.cpu.kernels.vector_math import clamp
-from d2py.cpu.views import View, along
-from d2py.graph.ir import array_of, dtype_of, is_constant, op_name, operands, shape_of
+from d2py.cpu.views import View
+from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name, operands, shape_of
 
 
 @dataclass(frozen=True)
