@@ -44,8 +44,8 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         "compile", help=about, description=about
     )
     add = command.add_argument
-    add("model", metavar="MODEL", type=Path, help="an ONNX, .pt2 or TorchScript file")
-    add("-o", "--output", metavar="OUT", type=Path, required=True, help="such as model.so")
+    add("model", metavar="MODEL", type=_path, help="an ONNX, .pt2 or TorchScript file")
+    add("-o", "--output", metavar="OUT", type=_path, required=True, help="such as model.so")
     add(
         "--shape",
         type=_shape,
@@ -58,7 +58,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--min-snr", type=float, metavar="DB", help="fail below this (fp32 60, fp16 40, int8 10)")
     add = command.add_argument_group("int8").add_argument
     add("--int8", action="store_true", help="quantize; needs --calibrate, --mean and --std")
-    add("--calibrate", type=Path, metavar="FOLDER", help="photos to calibrate and check with")
+    add("--calibrate", type=_path, metavar="FOLDER", help="photos to calibrate and check with")
     add("--mean", type=_numbers, nargs="+", help="one, or one a channel, in pixel units (YOLO: 0)")
     add("--std", type=_numbers, nargs="+", help="the input is (pixel - mean) / std (YOLO: 255)")
     add("--bgr", action="store_true", help="the model takes BGR, not RGB")
@@ -73,6 +73,10 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.count < 1:
         command.error("--count must be 1 or more")
     return options
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # a shell leaves the tilde in --output=~/model.so
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -137,6 +137,7 @@ class Model:
         `threads` defaults to what `build` was given. Taught in :doc:`/doc/deploy/save-load`.
         """
         check_threads(threads)
+        path = Path(path).expanduser()
         # The system maps a library and remembers its name. With a copy, the file is free to change.
         with TemporaryDirectory(prefix="d2py-", ignore_cleanup_errors=True) as folder:
             library = Path(folder, "model.so")
@@ -151,7 +152,7 @@ class Model:
         )
         kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
         model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
-        model._running, model._origin = executable, (Path(path).absolute(), checksum)
+        model._running, model._origin = executable, (path.absolute(), checksum)
         release_unused_memory()  # TVM read the weights by way of two passing copies
         return model
 

@@ -23,6 +23,7 @@ def folder(tmp_path, monkeypatch, asset):
     """The working folder, with `net.onnx`, whose batch size is open, and some photos."""
     asset("g++")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
     rng = np.random.default_rng(0)
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["": 17]>
@@ -91,6 +92,7 @@ def test_a_wrong_result_fails_and_keeps_the_old_file(tmp_path, monkeypatch, capf
         ("net.onnx -o x.so --target abacus", "'abacus' is unknown"),
         ("net.onnx -o x.so --threads 0", "threads is 0"),
         ("net.onnx -o ./net.onnx", "the model itself"),
+        ("net.onnx --output=~/net.onnx", "the model itself"),
         ("net.onnx -o photos", "is a folder"),
         ("net.onnx -o net.onnx/x.so", "Cannot make the folder"),
         ("net.onnx -o x.so --int8", "--calibrate FOLDER"),

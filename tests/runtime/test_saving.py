@@ -246,3 +246,10 @@ def test_weights_are_held_once_and_memory_is_given_back(tmp_path):
     """
     loaded, running, dropped = in_new_process(program, tmp_path / "model.so")
     assert 6 < loaded < 12 and running > 24 and dropped < 4
+
+
+def test_a_tilde_means_the_home_folder_to_save_and_load(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    model.save("~/model.so")
+    assert (tmp_path / "model.so").exists()
+    assert d2py.Model.load("~/model.so").inputs == model.inputs
