@@ -129,8 +129,7 @@ def _run_module(
     with Rewriter(mod).function() as rewriter:
         rewriter.copy()
         rewriter.returns([rewriter.new(var) for var in (*taps.values(), *rewriter.old.outputs)])
-    names = [f"result{i}" for i in range(len(taps) + len(rewriter.old.outputs))]
-    results = build(with_names(rewriter.mod, input_names(mod), names))(*feeds.values())
+    results = build(with_names(rewriter.mod, input_names(mod), []))(*feeds.values())
     return dict(zip(taps, results)), list(results[len(taps) :])
 
 

@@ -1,17 +1,20 @@
 """Real architectures load, build and match PyTorch. Narrow ones, on small photos, are enough."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
 import timm
 import torch
+from onnxruntime import quantization
 from torch import nn
 from torchvision.models.segmentation.deeplabv3 import DeepLabHead
 
 import d2py
 from d2py.book import models
 from d2py.frontend import run_onnx
-from tests.frontend.models import assert_same
+from tests.frontend.models import assert_same, check, graph_model, normal
 
 SIZE = (64, 96)
 PHOTOS = models.photo_batch(*SIZE)
@@ -81,3 +84,25 @@ def test_yolo(name, options):
     (got,), (wanted,) = model(PHOTOS[:1])[0], reference(PHOTOS[:1])[0]
     np.testing.assert_allclose(got[:, 4], wanted[:, 4], atol=1e-4)
     assert np.abs(wanted[:50, None] - got).max(axis=2).min(axis=1).max() < 1e-2
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("activations", ["QInt8", "QUInt8"])
+def test_onnx_runtimes_qdq_files_run_on_integer_kernels(per_channel, activations, tmp_path):
+    feeds, path = {"x": normal(1, 3, 8, 10)}, tmp_path / "qdq.onnx"
+    source = graph_model(
+        "a = Conv(x, w, bias) b = Relu(a) c = GlobalAveragePool(b) d = Flatten(c) "
+        "y = Gemm<transB=1>(d, dense)",
+        feeds,
+        {"w": normal(8, 3, 3, 3), "bias": normal(8), "dense": normal(5, 8)},
+    )
+    quantization.quantize_static(
+        onnx.shape_inference.infer_shapes(source),
+        path,
+        SimpleNamespace(get_next=iter([feeds, None]).__next__),
+        per_channel=per_channel,
+        activation_type=quantization.QuantType[activations],
+    )
+    mod = check(onnx.load(path), **feeds)
+    kernels = [step.kernel for step in d2py.cpu.plan(mod) if step.multiply_adds]
+    assert kernels == ["conv_int8", "matmul_int8"]
