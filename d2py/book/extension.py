@@ -13,7 +13,7 @@ from docutils import nodes
 from latex2mathml.converter import convert
 from nbformat import NotebookNode
 from sphinx.application import Sphinx
-from sphinx.util import logging
+from sphinx.util import docname_join, logging
 
 from d2py.book import assets, pages
 from d2py.errors import InputError
@@ -21,6 +21,7 @@ from d2py.utils.file import atomic_write
 
 _LOGGER = logging.getLogger(__name__)
 _GLUED = re.compile(r"\{glue(?::\w*)?\}`([^`:]+)(?::([^`]*))?`")
+_BARE_LINK = re.compile(r"\{doc\}`([^`<]+)`")
 _GENERATED = re.compile(r"\.|_build$|_scratch$|__pycache__$")
 _FOLDED = {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"}
 _HOW_TO_RUN = (
@@ -51,7 +52,7 @@ class Book:
             if name not in self.seconds:
                 _without_glue(page)
             with atomic_write(Path(app.outdir, "_notebooks", f"{name}.ipynb")) as draft:
-                nbformat.write(_standalone(page), draft)
+                nbformat.write(_standalone(page, Path(app.srcdir), name), draft)
             for _, cell in pages.code_cells(page):
                 if "solution" in cell.metadata.get("tags", []):
                     cell.metadata.update(tags=[*cell.metadata.tags, "hide-cell"], mystnb=_FOLDED)
@@ -145,7 +146,14 @@ def _without_glue(page: NotebookNode, values: dict[str, str] | None = None) -> N
             cell.source = _GLUED.sub(text, cell.source)
 
 
-def _standalone(page: NotebookNode) -> NotebookNode:
+def _title(root: Path, name: str, target: str) -> str:
+    """The title of the page that the page `name` links to as `target`."""
+    path = root / docname_join(name, f"{target}.md")
+    heading = re.search(r"(?m)^# (.*)$", path.read_text("utf-8")) if path.exists() else None
+    return heading[1] if heading else target
+
+
+def _standalone(page: NotebookNode, root: Path, name: str) -> NotebookNode:
     """The page as plain Jupyter shows it best: values and links as text, and no build metadata."""
     notebook = copy.deepcopy(page)
     outputs = [output for _, cell in pages.code_cells(notebook) for output in cell.outputs]
@@ -154,6 +162,7 @@ def _standalone(page: NotebookNode) -> NotebookNode:
     _without_glue(notebook, values)
     for cell in notebook.cells:
         if cell.cell_type == "markdown":
+            cell.source = _BARE_LINK.sub(lambda to: f"*{_title(root, name, to[1])}*", cell.source)
             cell.source = re.sub(r"\{(?:doc|term|ref)\}`([^`<]+?)( <.*?>)?`", r"*\1*", cell.source)
     notebook.cells.append(nbformat.v4.new_markdown_cell(_HOW_TO_RUN))
     for key in ("source_map", "jupytext", "file_format"):

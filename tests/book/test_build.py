@@ -9,6 +9,9 @@ from pathlib import Path
 import nbformat
 import pytest
 
+from d2py.book import pages
+from d2py.book.extension import _standalone
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -134,3 +137,11 @@ def test_a_new_page_is_listed_is_clean_and_runs(book):
     assert status != 0
     assert "Undefined name" in log
     assert (book.root / "doc/ops/gelu.md").read_text() == page("import set_env", "x = undefined")
+
+
+def test_a_notebook_names_a_linked_page_by_its_title(tmp_path):
+    (tmp_path / "doc/ops").mkdir(parents=True)
+    (tmp_path / "doc/ops/gelu.md").write_text("---\nassets: []\n---\n# Smooth gates\n")
+    text = "{doc}`/doc/ops/gelu`, {doc}`gelu`, {doc}`this <gelu>`"
+    page = _standalone(pages.read(text, tmp_path), tmp_path, "doc/ops/relu")
+    assert page.cells[0].source == "*Smooth gates*, *Smooth gates*, *this*"
