@@ -9,18 +9,36 @@ from tvm.tirx import compilation_pipeline
 from tvm_ffi import structural_map
 
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels.builder import SCHEDULED
+from d2py.cpu.kernels.builder import SCHEDULED, element_of
 from d2py.runtime.host import host_cpu
 from d2py.runtime.threads import usable_cores
 
 KERNELS_A_LIBRARY = 8
 
 
+@tirx.transform.prim_func_pass(opt_level=0)
+def _hide_floats(func: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+    """TVM works out the integer range of every named value, and fails on some that are floats.
+    It does not look inside a `reinterpret`, which here changes nothing."""
+
+    def hidden(bind: tirx.Bind) -> tirx.Bind:
+        if "float" not in element_of(bind.value):
+            return bind
+        return tirx.Bind(bind.var, tirx.call_intrin(bind.value.ty, "tirx.reinterpret", bind.value))
+
+    return func.with_body(structural_map(func.body, (tirx.Bind, hidden)))
+
+
 def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
     """Our kernels are flat and vectorized already, so nearly all of TVM's TIR passes can go.
     So can their checks of each argument: `main` checks the inputs, and allocates the rest."""
     transform = tirx.transform
-    passes = [transform.UnrollLoop(), transform.MakePackedAPI(), transform.SkipAssert()]
+    passes = [
+        _hide_floats,
+        transform.UnrollLoop(),
+        transform.MakePackedAPI(),
+        transform.SkipAssert(),
+    ]
     finishing = (
         compilation_pipeline.finalize_host_passes,
         compilation_pipeline.finalize_device_passes,

@@ -145,3 +145,28 @@ def test_a_transposed_convolution_with_quantized_weights_gets_a_generated_kernel
         return op.nn.conv2d_transpose(x, weights, 2)
 
     assert_close(run(body, x), np.einsum("nchw,coij->nohiwj", x, w / 2).reshape(1, 4, 10, 10))
+
+
+@pytest.mark.parametrize("shape", [(4, 1), (4, 8), (3, 40)])
+def test_layer_norm_reads_bytes(shape):
+    q = random_bytes(np.random.default_rng(0), shape, "int8")
+    ones = np.ones(shape[1], "float32")
+
+    def body(q):
+        x = op.dequantize(q, const(0.5, "float32"), const(0, "int8"))
+        return op.nn.layer_norm(x, const(ones), const(0 * ones), [-1])
+
+    x = q / 2
+    expected = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+    assert_close(run(body, q), expected)
+
+
+@pytest.mark.parametrize("size", [1, 11, 40])
+def test_a_float_with_a_known_range_times_a_variable(size):
+    rng = np.random.default_rng(0)
+    whole, x = rng.integers(-300, 300, size, "int32"), normal(rng, size)
+
+    def body(whole, x):
+        return op.nn.relu(op.multiply(op.astype(op.clip(whole, -128, 127), "float32"), x))
+
+    assert_close(run(body, whole, x), (whole.clip(-128, 127) * x).clip(0))
