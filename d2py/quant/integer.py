@@ -15,7 +15,17 @@ from tvm import relax
 from tvm.relax import op as ops
 
 from d2py.errors import InputError
-from d2py.graph.ir import array_of, const, dtype_of, ints, is_constant, op_name, operands, shape_of
+from d2py.graph.ir import (
+    along,
+    array_of,
+    const,
+    dtype_of,
+    ints,
+    is_constant,
+    op_name,
+    operands,
+    shape_of,
+)
 from d2py.graph.names import layer_name, layer_names
 from d2py.graph.patterns import channel_axis, scalar
 from d2py.graph.regions import inline_regions, partition_like
@@ -272,9 +282,9 @@ class _Lowering:
             return None
         axis = call.attrs.axis % call.ty.ndim
         sizes = [shape_of(part.integers)[axis] for part in parts]
-        along = [-1 if a == axis else 1 for a in range(call.ty.ndim)]
-        scale = np.repeat([part.scale.item() for part in parts], sizes).reshape(along)
-        limit = np.repeat([part.limit.max() for part in parts], sizes).reshape(along)
+        shape = along(axis, call.ty.ndim)
+        scale = np.repeat([part.scale.item() for part in parts], sizes).reshape(shape)
+        limit = np.repeat([part.limit.max() for part in parts], sizes).reshape(shape)
         return Fixed(self.emit(ops.concat([part.integers for part in parts], axis)), scale, limit)
 
 
@@ -287,6 +297,5 @@ def _scale(call: relax.Call, integers: relax.Expr) -> np.ndarray:
             "The integer-only form needs int8 tensors with constant scales and no zero points. "
             'd2py.quantize(..., preset="accelerator") makes those.'
         )
-    values, axis = array_of(scale).astype("float64"), call.attrs.axis % call.args[0].ty.ndim
-    along = [-1 if a == axis else 1 for a in range(call.args[0].ty.ndim)]
-    return values.reshape(along if values.size > 1 else ())
+    values = array_of(scale).astype("float64")
+    return values.reshape(along(call.attrs.axis, call.args[0].ty.ndim) if values.size > 1 else ())

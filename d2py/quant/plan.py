@@ -36,7 +36,8 @@ def upstream(
     ends: Iterable[relax.Var], reads: Callable[[relax.Var], list[relax.Var]]
 ) -> set[relax.Var]:
     """All that `ends` are computed from, where `reads` gives a variable's operands."""
-    found, todo = set(), list(ends)
+    found: set[relax.Var] = set()
+    todo = list(ends)
     while todo:
         new = set(reads(todo.pop())) - found
         found |= new

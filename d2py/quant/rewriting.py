@@ -4,7 +4,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from d2py.graph.ir import array_of, const, ints, is_constant, op_name
+from d2py.graph.ir import along, array_of, const, ints, is_constant, op_name
 from d2py.graph.names import layer_names
 from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.rewrite import Rewriter
@@ -104,20 +104,20 @@ class _Writer:
     def store(self, var: relax.Var) -> None:
         """Quantizes a tensor, and dequantizes it for the readers that are no int8 layers."""
         (scale, zero, offset), axis = self.grids[var], self.plan.axis(var)
-        along = [-1 if a == axis else 1 for a in range(var.ty.ndim)]
+        shape = along(axis, var.ty.ndim)
         x, shares = self.dequantized.get(var, self.exact[var]), None
         if offset.any() and var not in self.plan.moved:
-            x = x + const(-offset.reshape(along))
+            x = x + const(-offset.reshape(shape))
         if np.ptp(scale) and (self.plan.options.accelerator or axis != 1):
             # Where a tensor may have only one scale, a multiplication equalizes its channels.
-            scale, shares = scale.max(keepdims=True), scale.reshape(along) / scale.max()
+            scale, shares = scale.max(keepdims=True), scale.reshape(shape) / scale.max()
             x = x * const(1 / shares)
         pair = _compact(scale), _compact(zero), axis
         self.integers[var] = self.graph.emit(relax.op.quantize(x, *pair, zero.dtype.name))
         x = self.dequantized[var] = self.graph.emit(relax.op.dequantize(self.integers[var], *pair))
         x = self.unshifted[var] = self.graph.emit(x if shares is None else x * const(shares))
         self.restored[var] = self.graph.emit(
-            x + const(offset.reshape(along)) if offset.any() else x
+            x + const(offset.reshape(shape)) if offset.any() else x
         )
 
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:

@@ -117,7 +117,7 @@ def outputs(model, count=8):
 
 
 def snr(actual, expected):
-    return 10 * np.log10(expected.var() / np.mean((actual - expected) ** 2))
+    return 10 * np.log10(expected.var() / max(np.mean((actual - expected) ** 2), 1e-20))
 
 
 def calls(mod, *ops):
