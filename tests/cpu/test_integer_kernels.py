@@ -1,9 +1,11 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm.relax import op
 
+import d2py
 from d2py.cpu import plan
 from d2py.graph.ir import const
 from tests.cpu.support import (
@@ -161,12 +163,10 @@ def test_layer_norm_reads_bytes(shape):
     assert_close(run(body, q), expected)
 
 
-@pytest.mark.parametrize("size", [1, 11, 40])
-def test_a_float_with_a_known_range_times_a_variable(size):
-    rng = np.random.default_rng(0)
-    whole, x = rng.integers(-300, 300, size, "int32"), normal(rng, size)
-
-    def body(whole, x):
-        return op.nn.relu(op.multiply(op.astype(op.clip(whole, -128, 127), "float32"), x))
-
-    assert_close(run(body, whole, x), (whole.clip(-128, 127) * x).clip(0))
+def test_floats_of_a_known_range_compile():
+    """Saturated integers that turn into floats, and back: TVM's range analysis failed on these."""
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(3, 8, 1), torch.nn.LayerNorm(11), torch.nn.Conv2d(8, 4, 1)
+    net, x = torch.nn.Sequential(*layers).eval(), normal(np.random.default_rng(0), 1, 3, 9, 11)
+    mod = d2py.quantize(d2py.load(net, {"x": x.shape}), [{"x": x}] * 2, preset="accelerator")
+    assert_close(d2py.build(mod)(x)[0], net(torch.tensor(x)).detach(), tolerance=0.05)
