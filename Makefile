@@ -28,7 +28,7 @@ lab: $(READY) ## Open the pages as notebooks
 	"$(BIN)/jupyter" lab --LabApp.default_url=/lab/tree/doc $(ARGS)
 
 test: $(READY) ## Test the package
-	"$(BIN)/python" -m pytest $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 test-site: book ## Test the built site in Chromium, and its notebooks outside the checkout
 	"$(BIN)/python" -m pytest -m site tests/site $(ARGS)

@@ -18,6 +18,7 @@ class Placement:
 
     def __init__(self, flow: Dataflow, groups: Sequence[Group], enabled: bool) -> None:
         self.flow, self.enabled = flow, enabled
+        self.outputs = set(flow.outputs)
         self.homes: dict[relax.Expr, View] = {}
         self.concats = {group.result for group in groups if group.family == "concat"}
         self.moves = {group.result for group in groups if group.family == "move"}
@@ -58,7 +59,7 @@ class Placement:
 
     def _inside_reader(self, var: relax.Expr, own: View) -> View | None:
         """The part of an output, or of a concat, that `var` is going to be copied to."""
-        if var in self.flow.outputs:
+        if var in self.outputs:
             return View.whole(Storage(own.shape, own.dtype))
         for user in self.flow.users[var]:
             call = self.flow.value(user)

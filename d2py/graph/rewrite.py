@@ -27,6 +27,7 @@ class Rewriter:
         self._readers: Counter[relax.Expr] = Counter()
         self._keepable: relax.Expr | None = None  # the line being copied, if its type is as it was
         self._names: tuple[str, ...] = ()
+        self._returned = set(self.old.outputs)
         self._results: list[relax.Expr] = []
 
     def value(self, expr: relax.Expr) -> relax.Expr:
@@ -51,7 +52,7 @@ class Rewriter:
     def replace(self, old: relax.Var, new: relax.Expr) -> None:
         """Makes the later readers of `old` read `new`."""
         self._new[old] = new
-        self._readers[new] += len(self.old.users[old]) + (old in self.old.outputs)
+        self._readers[new] += len(self.old.users[old]) + (old in self._returned)
 
     def emit(self, expr: relax.Expr, *names: str) -> relax.Expr:
         """Binds `expr`, innermost call first. Calls that have no name yet get `names`,

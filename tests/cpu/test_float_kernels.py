@@ -182,10 +182,11 @@ def test_padding(mode):
         (op.nn.gelu, F.gelu, 1e-6),
         (op.nn.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), 1e-6),
         (op.nn.relu, F.relu, 0),
+        (op.round, torch.round, 0),
     ],
 )
 def test_functions_over_their_whole_range(ours, theirs, floor, target):
-    sizes = np.concatenate([np.geomspace(1e-20, 1e9, 2000), np.linspace(0, 100, 4000)])
+    sizes = np.concatenate([np.geomspace(1e-20, 1e9, 2000), np.linspace(0, 100, 4001)])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype("float32")
     expected = theirs(torch.tensor(x).double()).float()
     np.testing.assert_allclose(run(ours, x, target=target), expected, rtol=2e-6, atol=floor)

@@ -105,6 +105,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "divide": _plain(tirx.Div),
     "sqrt": _plain(tirx.sqrt),
     "rsqrt": lambda _, x: like(x, 1) / tirx.sqrt(x),
+    "round": _plain(tirx.nearbyint),  # ties to even
     "floor": _plain(tirx.floor),
     "ceil": _plain(tirx.ceil),
     "log": _plain(tirx.log),
