@@ -117,6 +117,7 @@ def _run(page: NotebookNode) -> NotebookNode:
         kernel_name="python3",
         timeout=CELL_SECONDS,
         startup_timeout=300,
+        shutdown_kernel="immediate",  # with PyTorch loaded, a polite exit takes over a second
         record_timing=False,
         coalesce_streams=True,
         skip_cells_with_tag="",
@@ -125,9 +126,9 @@ def _run(page: NotebookNode) -> NotebookNode:
     )
     environment = {**os.environ, DECLARED: " ".join(page.metadata.get("assets") or [])}
     start = time.perf_counter()
-    with TemporaryDirectory() as folder:
+    with TemporaryDirectory() as folder, TemporaryDirectory() as leftovers:
         try:
-            client.execute(cwd=folder, env=environment)
+            client.execute(cwd=folder, env={**environment, "TMPDIR": leftovers})
         except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
             index = min(started[-1], len(lines) - 1)
             cause = re.sub(r"\x1b\[[\d;]*m", "", str(error))
