@@ -6,7 +6,7 @@ is only a set of strides, and costs nothing until a kernel reads it.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -43,6 +43,8 @@ class View:
     strides: tuple[int, ...]
     offset: int = 0
     halo: Halo = NO_HALO
+    # The steps down and right in the halo. An image one pixel high or wide has none of its own.
+    pitch: tuple[int, ...] = field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         # An axis of one element never steps. Agreeing on 0 makes equal views compare equal.
@@ -68,7 +70,8 @@ class View:
         if halo != NO_HALO:
             (n, c, h, w), (top, left, bottom, right) = shape, halo
             padded = View.allocate((n, c, top + h + bottom, left + w + right), dtype, order)
-            return replace(padded.slice(2, top, h).slice(3, left, w), halo=halo)
+            inside = padded.slice(2, top, h).slice(3, left, w)
+            return replace(inside, halo=halo, pitch=padded.strides[2:])
         storage = Storage(tuple(shape[axis] for axis in order), dtype, in_arena=True)
         return View.whole(storage).permute(inverse(order))
 
@@ -99,6 +102,15 @@ class View:
         """Whether a convolution finds this much room for its padding."""
         return all(have >= need for have, need in zip(self.halo, halo, strict=True))
 
+    def padded(self, padding: Halo) -> "View":
+        """The image together with this much of its halo."""
+        if not any(padding):
+            return self
+        (n, c, h, w), (top, left, bottom, right) = self.shape, padding
+        shape = n, c, top + h + bottom, left + w + right
+        offset = self.offset - top * self.pitch[0] - left * self.pitch[1]
+        return View(self.storage, shape, (*self.strides[:2], *self.pitch), offset)
+
     def array(self) -> np.ndarray:
         """A constant's values, with each broadcast axis cut to one element."""
         assert self.storage.data is not None
@@ -115,7 +127,7 @@ class View:
         offset = self.offset + start * strides[axis]
         shape[axis], strides[axis] = size, strides[axis] * step
         halo = self.halo if axis < 2 and step == 1 else NO_HALO
-        return View(self.storage, tuple(shape), tuple(strides), offset, halo)
+        return View(self.storage, tuple(shape), tuple(strides), offset, halo, self.pitch)
 
     def broadcast(self, shape: Sequence[int]) -> "View":
         strides = (0,) * (len(shape) - len(self.shape)) + self.strides

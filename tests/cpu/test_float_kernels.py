@@ -232,3 +232,16 @@ def test_conditions(target):
     expected = np.where(x < 0, x * slopes, x), np.where(mask, x, (x < 0) * x), x > 1
     for actual, wanted in zip(run(body, x, mask, target=target), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize("channels", [1, 32])
+@pytest.mark.parametrize("extent", [(1, 1), (1, 9), (9, 1), (1, 90)])
+def test_padding_around_an_image_one_pixel_thick(extent, channels):
+    rng = np.random.default_rng(0)
+    x, w = normal(rng, 1, channels, *extent), normal(rng, channels, channels, 3, 3)
+
+    def body(x):
+        return op.nn.conv2d(op.nn.conv2d(x, const(w), padding=1), const(w), padding=2)
+
+    once = reference_convolution(x, w, padding=(1,) * 4)
+    assert_close(run(body, x), reference_convolution(once, w, padding=(2,) * 4))

@@ -45,6 +45,7 @@ def convolution(
     _, depth, height, width = weights.shape
     groups = image.shape[1] // depth
     fill_padding(k, image, padding, zero)
+    image = image.padded(padding)
     per_image, per_channel, down, right = image.strides
     pixel_steps = per_image, per_channel * depth, down * strides[0], right * strides[1]
     tap_steps = down * dilation[0], right * dilation[1], per_channel
@@ -52,7 +53,7 @@ def convolution(
         image.storage,
         (n, groups, rows, columns, height, width, depth),
         pixel_steps + tap_steps,
-        image.offset - padding[0] * down - padding[1] * right,
+        image.offset,
     )
     weights = weights.reshape((groups, 1, 1, -1, depth, height, width))
     epilogue = epilogue.reshape((n, groups, channels // groups, rows, columns))
@@ -203,7 +204,7 @@ def fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> Non
     if not any(padding):
         return
     (n, channels, height, width), (top, left, bottom, right) = image.shape, padding
-    image, fill = image.permute(CHANNELS_LAST), View.of(zero.astype(image.dtype))
+    image, fill = image.padded(padding).permute(CHANNELS_LAST), View.of(zero.astype(image.dtype))
     lanes = min(channels, k.isa.lanes * 4 // image.storage.itemsize)
     vectors = tiles(channels, lanes)
 
@@ -216,8 +217,7 @@ def fill_padding(k: Kernel, image: View, padding: Halo, zero: np.ndarray) -> Non
 
     border = (top + height + bottom) * (left + width + right) - height * width
     with k.tasks([n, top + height + bottom], 8 * n * border * vectors) as (i, row):
-        row = index_of(0) + row - top
-        write(i, row, -left, left)
-        write(i, row, width, right)
-        with k.when(tirx.any(row < 0, row >= height)):
-            write(i, row, 0, width)
+        write(i, row, 0, left)
+        write(i, row, left + width, right)
+        with k.when(tirx.any(index_of(row) < top, index_of(row) >= top + height)):
+            write(i, row, left, width)

@@ -43,7 +43,7 @@ def pays_off(isa: InstructionSet, image: View, weights: View, epilogue: Formula)
 def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: Formula) -> None:
     """For stride and dilation 1. `image` has room for the padding around it."""
     dense.fill_padding(k, image, padding, np.zeros(image.shape[1]))
-    image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
+    image, epilogue = image.padded(padding).permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
     taps = np.broadcast_to(weights.array(), weights.shape)
     taps = WEIGHT_TRANSFORM @ taps @ WEIGHT_TRANSFORM.T
@@ -77,8 +77,8 @@ def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: 
 
         with k.tasks([count], count * depth * 2) as (patch,):
             i, top, left = corner(patch)
-            y = k.let(tirx.min(top, rows - 2) - padding[0], "y")
-            x = k.let(tirx.min(left, columns - 2) - padding[1], "x")
+            y = k.let(tirx.min(top, rows - 2), "y")
+            x = k.let(tirx.min(left, columns - 2), "x")
             with k.loop(tiles(depth, lanes), "vector") as vector:
                 channel = k.let(tile_start(vector, lanes, depth))
                 pixels = [k.load(image, [i, y + r, x + c, channel], lanes) for r, c in _GRID]
