@@ -8,15 +8,19 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from d2py.cpu.views import Sliding
 from d2py.graph.constants import dequantized
 from d2py.graph.ir import along, array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter, Rule
 from d2py.graph.sampling import nearest_indices, pool_overhang, resize_positions, split_sizes
 
 
-def window_padding(call: relax.Call) -> tuple[int, ...]:
-    """A pooling's padding at the top, left, bottom and right, with what `ceil_mode` adds."""
-    return tuple(np.add(ints(call.attrs.padding), [0, 0, *pool_overhang(call)]).tolist())
+def sliding(call: relax.Call) -> Sliding:
+    """A convolution's or a pooling's movement. The padding includes what `ceil_mode` adds."""
+    attrs = call.attrs
+    overhang = (0, 0) if op_name(call) == "nn.conv2d" else pool_overhang(call)
+    padding = tuple(np.add(ints(attrs.padding), [0, 0, *overhang]).tolist())
+    return Sliding(padding, ints(attrs.strides), ints(attrs.dilation))
 
 
 def _split(call: relax.Call, _: Rewriter) -> relax.Expr:
@@ -84,7 +88,7 @@ def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
         weights = op.dequantize(ones, const(1, "float32"), const(0, "int8"), 0)
     else:
         weights = const(array_of(ones), "float32")
-    sums = op.nn.conv2d(x, weights, strides, window_padding(call), dilation, channels)
+    sums = op.nn.conv2d(x, weights, strides, sliding(call).padding, dilation, channels)
     shares = 1 / np.outer(*counts)
     return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
 

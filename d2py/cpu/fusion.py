@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,12 +10,15 @@ import numpy as np
 from tvm import relax
 
 from d2py.cpu.integer import BYTES
+from d2py.cpu.kernels import winograd_int8
 from d2py.cpu.kernels.elementwise import is_elementwise, is_selection
 from d2py.cpu.kernels.rows import NORMALIZATIONS, REDUCTIONS
 from d2py.cpu.moves import MOVES
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands, shape_of
 
-Family = Literal["dense", "window", "matmul", "rows", "pointwise", "move", "concat", "generic"]
+Family = Literal[
+    "dense", "seven_bit", "window", "matmul", "rows", "pointwise", "move", "concat", "generic"
+]
 
 
 @dataclass(eq=False)
@@ -85,13 +89,27 @@ def family_of(call: relax.Expr, flow: Dataflow) -> Family:
     return "generic"
 
 
+def _is_seven_bit(call: relax.Call, flow: Dataflow) -> bool:
+    """Whether a convolution's numbers leave the room that Winograd's algorithm needs in a byte."""
+    data, zero = layer_data(call, flow)
+    clip = flow.value(data)
+    return (
+        (op_name(clip), dtype_of(data)) == ("clip", "uint8")
+        and is_elementwise(clip)
+        and [bound.value for bound in clip.args[1:]] == [0, winograd_int8.TOP]
+        and zero.max() <= winograd_int8.TOP
+        and winograd_int8.suits(call)
+        and winograd_int8.reach(array_of(call.args[1]).astype("int16")).max() <= 127
+    )
+
+
 def _is_widening(call: relax.Expr) -> bool:
     """Whether each reader had better compute `call` itself than read four times the bytes."""
     widens = op_name(call) in ("dequantize", "astype") and dtype_of(call.args[0]) in BYTES
     return widens and is_elementwise(call)
 
 
-def fuse(flow: Dataflow, enabled: bool = True) -> list[Group]:
+def fuse(flow: Dataflow, without: Collection[str] = ()) -> list[Group]:
     """Groups the lines of a function, in an order in which they can run.
 
     Going backwards, a line joins its readers' group if they are all in that one group, and take
@@ -102,6 +120,8 @@ def fuse(flow: Dataflow, enabled: bool = True) -> list[Group]:
     in_memory = set(flow.outputs)
     for var, call in reversed(flow.values.items()):
         family, hosts = family_of(call, flow), list(dict.fromkeys(readers[var]))
+        if family == "dense" and "winograd" not in without and _is_seven_bit(call, flow):
+            family = "seven_bit"
         is_shared = family == "pointwise" and (_is_widening(call) or is_selection(call))
         if not is_shared and hosts and (len(hosts) > 1 or not _can_join(hosts[0], var, family)):
             in_memory.add(var)
@@ -112,8 +132,8 @@ def fuse(flow: Dataflow, enabled: bool = True) -> list[Group]:
             group.calls[var] = call
             if family != "pointwise":
                 group.family, group.anchor = family, var
-            for operand in _reads(call, family, flow):
-                if enabled and _takes_on_the_fly(call, family, flow.value(operand)):
+            for operand in reads(call, family, flow):
+                if "fusion" not in without and _takes_on_the_fly(call, family, flow.value(operand)):
                     readers[operand].append(group)
                 else:
                     in_memory.add(operand)
@@ -126,7 +146,10 @@ def _can_join(group: Group, var: relax.Var, family: Family) -> bool:
     return family == "pointwise" or group.anchor is None
 
 
-def _reads(call: relax.Expr, family: Family, flow: Dataflow) -> list[relax.Expr]:
+def reads(call: relax.Expr, family: Family, flow: Dataflow) -> list[relax.Expr]:
+    """The operands of `call`, but behind the conversions that its kernel does itself."""
+    if family == "seven_bit":
+        return [flow.value(layer_data(call, flow)[0]).args[0], call.args[1]]
     if op_name(call) in ("nn.conv2d", "matmul") and family != "generic":
         return [layer_data(call, flow)[0], call.args[1]]
     return operands(call)

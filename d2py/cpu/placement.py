@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax
 
-from d2py.cpu.fusion import Group, layer_data
+from d2py.cpu.fusion import Group, reads
 from d2py.cpu.moves import concat_parts, cuts, moved
 from d2py.cpu.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
 from d2py.graph.ir import Dataflow, dtype_of, ints, op_name, shape_of
@@ -24,10 +24,10 @@ class Placement:
         self.moves = {group.result for group in groups if group.family == "move"}
         self.images: dict[relax.Expr, Halo] = {}  # what convolutions read, and how far around it
         for group in groups:
-            if group.family in ("dense", "window"):
+            if group.family in ("dense", "seven_bit", "window"):
                 call = flow.value(group.anchor)
                 padding = ints(call.attrs.padding) if group.family == "dense" else NO_HALO
-                self._require(layer_data(call, flow)[0], padding)
+                self._require(reads(call, group.family, flow)[0], padding)
         for group in reversed(groups):  # a slice of channels shares its border with the whole
             call = flow.value(group.result)
             is_slice = op_name(call) == "strided_slice" and group.result in self.moves

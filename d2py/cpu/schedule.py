@@ -1,18 +1,18 @@
 """From groups of operators to a list of kernel calls."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import relax, tirx
 
-from d2py.cpu.decompose import window_padding
-from d2py.cpu.fusion import fuse, layer_data
+from d2py.cpu.decompose import sliding
+from d2py.cpu.fusion import Family, fuse, layer_data, reads
 from d2py.cpu.integer import BYTES
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import dense, winograd
+from d2py.cpu.kernels import dense, winograd, winograd_int8
 from d2py.cpu.kernels.builder import Kernel
 from d2py.cpu.kernels.formula import Formula, formula
 from d2py.cpu.kernels.pointwise import pointwise
@@ -60,15 +60,25 @@ class Schedule:
         self._borrowed: set[Storage] = set()  # the storages of inputs and of generic results
         self.group: Any = None  # the one being scheduled
         self.views = {param: View.whole(self._tensor(param)) for param in main.params}
-        groups = fuse(self.flow, "fusion" not in without)
+        groups = fuse(self.flow, without)
         self.placement = Placement(self.flow, groups, "placement" not in without)
         self.outputs: dict[int, Storage] = {}
+        generators: dict[Family, Callable[[relax.Call], None]] = {
+            "dense": self._dense,
+            "seven_bit": self._seven_bit,
+            "window": self._window,
+            "matmul": self._matmul,
+            "rows": self._rows,
+            "pointwise": self._pointwise,
+            "move": self._move,
+            "concat": self._concat,
+        }
         for self.group in groups:
             result = self.group.result
             if self.group.family == "generic":
                 self._generic(result)
             elif math.prod(shape_of(result)):
-                getattr(self, f"_{self.group.family}")(self.flow.value(self.group.head))
+                generators[self.group.family](self.flow.value(self.group.head))
             else:
                 self.views[result] = View.whole(Storage(shape_of(result), dtype_of(result)))
             self._hand_out(result)
@@ -80,32 +90,37 @@ class Schedule:
 
     def _dense(self, call: relax.Call) -> None:
         data, zero = layer_data(call, self.flow)
-        padding, integer = ints(call.attrs.padding), dtype_of(data) in BYTES
+        slide, integer = sliding(call), dtype_of(data) in BYTES
         image = self.view(data)
-        if integer or any(padding) or image.size > 1 << 16:
-            image = self._arranged(image, CHANNELS_LAST, padding, in_arena=integer)
-        weights = self._weights(call.args[1], (2, 3, 1, 0))
-        epilogue, geometry = self._epilogue(CHANNELS_LAST), _geometry(call)
-        is_plain = geometry == ((1, 1), (1, 1)) and "winograd" not in self.without
-        if is_plain and winograd.pays_off(self.isa, image, weights, epilogue):
-            image = self._arranged(image, CHANNELS_LAST, padding)
+        if integer or any(slide.padding) or image.size > 1 << 16:
+            image = self._arranged(image, CHANNELS_LAST, slide.padding, in_arena=integer)
+        weights, epilogue = self._weights(call.args[1], (2, 3, 1, 0)), self._epilogue(CHANNELS_LAST)
+        may_transform = slide.is_plain and "winograd" not in self.without
+        if may_transform and winograd.pays_off(self.isa, image, weights, epilogue):
+            image = self._arranged(image, CHANNELS_LAST, slide.padding)
             with self._kernel("winograd", image, weights, epilogue) as k:
-                winograd.convolution(k, image, weights, padding, epilogue)
+                winograd.convolution(k, image, weights, slide.padding, epilogue)
         else:
             with self._kernel("conv", image, weights, epilogue) as k:
-                dense.convolution(k, image, weights, zero, padding, *geometry, epilogue)
+                dense.convolution(k, image, weights, zero, slide, epilogue)
+
+    def _seven_bit(self, call: relax.Call) -> None:
+        image, weights = map(self.view, reads(call, "seven_bit", self.flow))
+        image, zero = self._arranged(image, CHANNELS_LAST), layer_data(call, self.flow)[1]
+        epilogue = self._epilogue(CHANNELS_LAST)
+        with self._kernel("winograd", image, weights, epilogue) as k:
+            winograd_int8.convolution(k, image, weights, zero, sliding(call).padding, epilogue)
 
     def _window(self, call: relax.Call) -> None:
         data, zero = layer_data(call, self.flow)
         image = self._arranged(self.view(data), CHANNELS_LAST)
         weights: View | tuple[int, ...]
         if op_name(call) == "nn.conv2d":
-            weights, padding = self._weights(call.args[1], (2, 3, 1, 0)), ints(call.attrs.padding)
+            name, weights = "depthwise", self._weights(call.args[1], (2, 3, 1, 0))
         else:
-            weights, padding = ints(call.attrs.pool_size), window_padding(call)
-        name = "depthwise" if isinstance(weights, View) else "max_pool"
+            name, weights = "max_pool", ints(call.attrs.pool_size)
         with self._kernel(name, image, epilogue := self._epilogue(CHANNELS_LAST)) as k:
-            window(k, image, weights, zero, padding, *_geometry(call), epilogue)
+            window(k, image, weights, zero, sliding(call), epilogue)
 
     def _matmul(self, call: relax.Call) -> None:
         data, zero = layer_data(call, self.flow)
@@ -244,10 +259,6 @@ class Schedule:
         name += "_int8" if work and views[0].dtype in BYTES else ""
         storages = list(kernel.params)
         self.steps.append(Step(layer, name, operators, work, size, storages, kernel.finish()))
-
-
-def _geometry(call: relax.Call) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    return ints(call.attrs.strides), ints(call.attrs.dilation)
 
 
 def _transposed(view: View) -> View:

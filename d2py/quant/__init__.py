@@ -8,7 +8,7 @@ from d2py.quant.plan import Plan, annotate
 from d2py.quant.reporting import Report, report
 from d2py.quant.rewriting import realize
 from d2py.quant.scales import Grid, choose_scales, threshold
-from d2py.quant.sensitivity import protect
+from d2py.quant.sensitivity import narrow, protect
 
 __all__ = [
     "Calibration",
@@ -21,6 +21,7 @@ __all__ = [
     "assess",
     "calibrate",
     "choose_scales",
+    "narrow",
     "protect",
     "quantize",
     "realize",

@@ -47,6 +47,9 @@ class Options:
         correct_bias: Whether biases cancel the mean error that rounding causes.
         protect: Whether box decoding and the most sensitive layers stay in float. On by default,
             except for the "accelerator" preset and for "global_scale".
+        seven_bit: Whether a 3x3 convolution may give up one bit of its input, where that adds
+            little noise, to run with a third fewer multiplications. Only for the "cpu" preset
+            with calibration data.
         integer_only: Whether the "accelerator" preset ends with `to_integer`.
         rounding: Where `to_integer` sends a tie: "upward", or "nearest" for away from zero.
         check: Whether to build the result and measure its noise on some calibration samples.
@@ -65,6 +68,7 @@ class Options:
     align: bool = True
     correct_bias: bool = True
     protect: bool | None = None
+    seven_bit: bool = True
     integer_only: bool = True
     rounding: str = "upward"
     check: bool = True

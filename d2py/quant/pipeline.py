@@ -18,7 +18,7 @@ from d2py.quant.plan import Plan, annotate
 from d2py.quant.reporting import Layer, Report
 from d2py.quant.rewriting import realize
 from d2py.quant.scales import Grid, choose_scales
-from d2py.quant.sensitivity import Noise, decibels, protect
+from d2py.quant.sensitivity import Noise, decibels, narrow, protect
 
 POOR_SNR = 15.0  # dB at the last layers; about here a classifier changes one answer in ten
 
@@ -40,6 +40,8 @@ def quantize(
     calibration = None if dataset is None else calibrate(plan, dataset)
     if calibration and settings.protects:
         plan = protect(plan, calibration)
+    if calibration and settings.seven_bit:
+        plan = narrow(plan, calibration)
     grids = choose_scales(plan, calibration)
     result = realize(plan, grids, calibration)
     if settings.accelerator and settings.integer_only:
@@ -73,7 +75,7 @@ def assess(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | 
         Layer(plan.name(layer), multiply_adds(plan.flow.value(layer)), snr.get(layer), reason)
         for layer, reason in plan.layers.items()
     ]
-    return Report(layers, output_snr)
+    return Report(layers, output_snr, [plan.name(layer) for layer in plan.seven_bit])
 
 
 def _measure(

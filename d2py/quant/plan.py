@@ -1,6 +1,6 @@
 """Step one: which layers run in int8, and which tensors are stored in 8 bits."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
@@ -54,12 +54,18 @@ class Plan:
         layers: Each convolution and matmul, with the reason why it stays in float, or "".
         rounded: The tensors that are rounded to 8 bits, each once, for all their readers.
         moved: The tensors that are copies of 8-bit values, with the tensors that they copy from.
+        seven_bit: The layers that give up a bit of their input, to run on a faster kernel.
+        narrowed: The rounded tensors that those layers read.
         results: For each layer, where the elementwise operators that follow it end.
         heads: The results of the last layers, where the model's noise is judged.
     """
 
     def __init__(
-        self, mod: tvm.IRModule, options: Options, keep: Mapping[relax.Var, str] | None = None
+        self,
+        mod: tvm.IRModule,
+        options: Options,
+        keep: Mapping[relax.Var, str] | None = None,
+        seven_bit: Collection[relax.Var] = (),
     ) -> None:
         """`keep` holds further layers and tensors to leave in float, with a reason for each."""
         self.mod, self.options, self.keep = mod, options, keep or {}
@@ -80,6 +86,8 @@ class Plan:
         wanted += self._shared(anchors)
         roots = {root for var in wanted for root in self.roots(var)} - self.keep.keys()
         self.rounded = [var for var in self.order if var in roots]
+        self.seven_bit = [layer for layer in self.int8_layers if layer in seven_bit]
+        self.narrowed = {root for v in self.seven_bit for root in self.roots(self.data(v)[0])}
         self.moved: dict[relax.Var, list[relax.Var]] = {}
         for var in flow.values:
             sources = self.sources(var)

@@ -2,6 +2,7 @@
 
 import html
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class Report:
 
     layers: list[Layer]
     output_snr: float | None
+    seven_bit: Sequence[str] = ()  # the names of the layers that read seven bits of each byte
 
     @property
     def int8_share(self) -> float:
@@ -58,6 +60,7 @@ class Report:
         rows = [("layer", "multiply-adds", "SNR (dB)", "runs in")]
         for name, work, snr, reason in self.layers:
             runs_in = f"float: {reason}" if reason else "int8"
+            runs_in += ", from 7 bits" * (name in self.seven_bit)
             rows.append((name, f"{work:,}", "" if snr is None else f"{snr:.1f}", runs_in))
         width = max(len(row[0]) for row in rows)
         lines = [f"{name:{width}}  {work:>14}  {snr:>8}  {how}" for name, work, snr, how in rows]
@@ -71,7 +74,7 @@ class Report:
 
     def attach(self, mod: tvm.IRModule) -> tvm.IRModule:
         """A copy of `mod` that carries this report: as a tensor, which printed IR leaves out."""
-        text = json.dumps([self.layers, self.output_snr]).encode()
+        text = json.dumps([self.layers, self.output_snr, self.seven_bit]).encode()
         result = mod.clone()
         result["main"] = mod["main"].with_attr(
             REPORT, tvm.runtime.tensor(np.array(list(text), "u1"))
@@ -84,5 +87,5 @@ def report(mod: tvm.IRModule) -> Report:
     stored = mod["main"].attrs.get(REPORT)
     if stored is None:
         raise InputError("The module has no report: only one that d2py.quantize made has.")
-    layers, output_snr = json.loads(stored.numpy().tobytes())
-    return Report([Layer(*layer) for layer in layers], output_snr)
+    layers, *summary = json.loads(stored.numpy().tobytes())
+    return Report([Layer(*layer) for layer in layers], *summary)

@@ -4,6 +4,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from d2py.cpu.kernels import winograd_int8
 from d2py.graph.ir import along, array_of, const, ints, is_constant, op_name
 from d2py.graph.names import layer_names
 from d2py.graph.patterns import bias_after, channel_axis
@@ -122,10 +123,12 @@ class _Writer:
 
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
         data, op = call.args[0], relax.op
-        grid = self.grids[data]
-        weights = Weights(call, grid, self.plan.options)
+        grid, seven_bit = self.grids[data], var in self.plan.seven_bit
+        weights = Weights(call, grid, self.plan.options, seven_bit)
         scale, zero = const(grid.scale.max()), _compact(grid.zero_point)
-        x = op.dequantize(self.integers[data], scale, zero, self.plan.axis(data))
+        x = self.integers[data]
+        x = op.clip(x, 0, winograd_int8.TOP) if seven_bit else x
+        x = op.dequantize(x, scale, zero, self.plan.axis(data))
         scales = weights.scale.ravel() if self.plan.options.per_channel else weights.scale.item()
         pair = const(scales, "float32"), const(0, "int8"), weights.axis
         w = op.dequantize(const(weights.integers), *pair)

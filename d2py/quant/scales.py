@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax
 
+from d2py.cpu.kernels import winograd_int8
 from d2py.errors import InputError
 from d2py.graph.ir import ints, op_name, shape_of
 from d2py.graph.sampling import slices, split_sizes
@@ -101,12 +102,18 @@ def _grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
         scale, zero, _ = calibrated_grid(seen, replace(options, preset="cpu"), equalize, False)
         grid = _symmetric(scale, options)._replace(offset=(128 - zero.astype("float32")) * scale)
     else:
-        grid = calibrated_grid(seen, options, equalize, symmetric)
+        top = winograd_int8.TOP if var in plan.narrowed else 255
+        grid = calibrated_grid(seen, options, equalize, symmetric, top)
     return aligned(grid, seen) if shifts else grid
 
 
-def calibrated_grid(seen: Statistics, options: Options, equalize: bool, symmetric: bool) -> Grid:
-    """The grid for a tensor with these statistics. It always holds 0, which padding needs."""
+def calibrated_grid(
+    seen: Statistics, options: Options, equalize: bool, symmetric: bool, top: int = 255
+) -> Grid:
+    """The grid for a tensor with these statistics. It always holds 0, which padding needs.
+
+    Unless it is symmetric, it spreads the range over the integers from 0 to `top`.
+    """
     low, high = np.minimum(seen.low, 0), np.maximum(seen.high, 0)
     if seen.samples == 1:
         low[1], high[1] = low[0] / 2, high[0] / 2
@@ -126,9 +133,10 @@ def calibrated_grid(seen: Statistics, options: Options, equalize: bool, symmetri
     if symmetric:
         return _symmetric(high / 127, options)
     # Rounding up keeps a short negative side, as SiLU's and HardSwish's are, from being clipped.
-    exact = 255 * low / (low - high)
-    zero = np.where(exact < 32, np.ceil(exact - 1e-3), np.rint(exact))
-    scale = np.where(exact < 32, high / (255 - zero).clip(1), (high - low) / 255)
+    exact = top * low / (low - high)
+    is_short = exact < (top + 1) / 8
+    zero = np.where(is_short, np.ceil(exact - 1e-3), np.rint(exact))
+    scale = np.where(is_short, high / (top - zero).clip(1), (high - low) / top)
     return Grid(scale.astype("float32"), zero.astype("uint8"))
 
 

@@ -1,11 +1,13 @@
-"""Finding the few tensors and layers that 8 bits would ruin."""
+"""Finding the few tensors and layers that 8 bits would ruin, and those that can do with 7."""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from tvm import relax
 
+from d2py.cpu.kernels import winograd_int8
 from d2py.graph.ir import is_constant, multiply_adds
 from d2py.quant.calibration import Calibration
 from d2py.quant.plan import Plan
@@ -20,6 +22,8 @@ SUSPECT = 0.02  # of all the noise, from one tensor alone
 PRICE_OF_TENSOR, PRICE_OF_WORK = 0.25, 40.0  # dB that float must win: a tensor, all multiply-adds
 WEIGHT_NOISE = 1e-2  # 20 dB, at the layer's own output
 MOST_IN_FLOAT = 0.15  # of the multiply-adds
+PRICE_OF_A_BIT = 2.0  # dB that seven-bit inputs may lose, were all multiply-adds to speed up
+SMALLEST_GROUP = 0.04  # of the multiply-adds: a trial costs more time than splitting it could win
 
 
 class Noise:
@@ -69,7 +73,7 @@ def protect(plan: Plan, calibration: Calibration) -> Plan:
                 tried = without(layer, f"its int8 weights give only {decibels(noise):.0f} dB")
                 plan = tried if in_float(tried) <= MOST_IN_FLOAT else plan
 
-    noise_of = _trial(plan, grids, calibration)
+    noise_of = partial(_trial(plan, calibration), grids)
     noise = noise_of(plan.rounded)
     if noise <= GOOD_ENOUGH:
         return plan
@@ -86,18 +90,43 @@ def protect(plan: Plan, calibration: Calibration) -> Plan:
     return best
 
 
-def _trial(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration) -> Trial:
+def narrow(plan: Plan, calibration: Calibration) -> Plan:
+    """`plan`, with seven-bit inputs for the layers that gain more speed by it than they add noise.
+
+    Taught in :doc:`/doc/kernels/network`.
+    """
+    work = {layer: multiply_adds(plan.flow.value(layer)) for layer in plan.int8_layers}
+    suited = [layer for layer in work if winograd_int8.suits(plan.flow.value(layer))]
+    if not suited or plan.options.accelerator or not plan.options.calibrated:
+        return plan
+    trial, eight = _trial(plan, calibration), choose_scales(plan, calibration)
+    seven = choose_scales(Plan(plan.mod, plan.options, plan.keep, suited), calibration)
+    # All the layers are tried at once, and a group that costs too much is tried again in halves.
+    snr, groups = decibels(trial(eight, plan.rounded)), [suited]
+    while groups:
+        group = groups.pop()
+        share = sum(map(work.__getitem__, group)) / sum(work.values())
+        tried = Plan(plan.mod, plan.options, plan.keep, [*plan.seven_bit, *group])
+        grids = eight | {var: seven[var] for var in tried.narrowed & seven.keys()}
+        if (lower := decibels(trial(grids, plan.rounded))) >= snr - PRICE_OF_A_BIT * share:
+            plan, snr = tried, lower
+        elif len(group) > 1 and share > SMALLEST_GROUP:
+            groups += [group[: len(group) // 2], group[len(group) // 2 :]]
+    return plan
+
+
+def _trial(plan: Plan, calibration: Calibration) -> Callable[..., float]:
     """A function that measures the noise at the last layers with only some tensors rounded."""
     probe = calibration.probe
-    roundings = {var: (grids[var].scale, grids[var].offset) for var in plan.rounded}
     references = [
         [found[h].copy() for h in plan.heads] for found in map(probe, calibration.samples)
     ]
 
-    def noise_of(group: list[relax.Var]) -> float:
+    def noise_of(grids: dict[relax.Var, Grid], group: list[relax.Var]) -> float:
+        roundings = {var: (grids[var].scale, grids[var].offset) for var in group if var in grids}
         noises = [Noise() for _ in plan.heads]
         for sample, expected in zip(calibration.samples, references):
-            found = probe(sample, {var: roundings[var] for var in group if var in roundings})
+            found = probe(sample, roundings)
             for noise, head, reference in zip(noises, plan.heads, expected):
                 noise.add(reference, found[head])
         return sum(noise.ratio for noise in noises) / max(len(noises), 1)

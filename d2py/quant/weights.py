@@ -3,6 +3,7 @@
 import numpy as np
 from tvm import relax
 
+from d2py.cpu.kernels import winograd_int8
 from d2py.graph.ir import array_of, ints, op_name, shape_of
 from d2py.graph.scales import scaled_weights
 from d2py.quant.calibration import Statistics
@@ -17,7 +18,9 @@ class Weights:
     input with the largest, and each channel's share of that is folded into the weights.
     """
 
-    def __init__(self, layer: relax.Call, grid: Grid, options: Options) -> None:
+    def __init__(
+        self, layer: relax.Call, grid: Grid, options: Options, seven_bit: bool = False
+    ) -> None:
         self.layer, self.grid = layer, grid
         dense = op_name(layer) == "matmul"
         self.axis = int(dense)  # of the output channels
@@ -26,7 +29,9 @@ class Weights:
         self.shares = np.resize(grid.scale / grid.scale.max(), channels)
         self.folded = array_of(scaled_weights(layer, self.shares, "input"))
         others = tuple(a for a in range(self.folded.ndim) if a != self.axis)
-        peak = np.abs(self.folded).max(others if options.per_channel else None, keepdims=True)
+        # A seven-bit layer's kernel adds up three weights, to each of which rounding may add 1.
+        sizes = winograd_int8.reach(self.folded) * 127 / 124 if seven_bit else np.abs(self.folded)
+        peak = sizes.max(others if options.per_channel else None, keepdims=True)
         self.scale = np.where(peak > 1e-20, peak, peak.max() + 1e-20) / 127
         if options.weight_scale == "power2":
             self.scale = np.exp2(np.ceil(np.log2(self.scale)))

@@ -8,7 +8,7 @@ from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.views import CHANNELS_LAST, Halo, View
+from d2py.cpu.views import CHANNELS_LAST, Sliding, View
 
 EXACT_TAPS = 2**24 // (255 * 128)  # float32 holds a sum of this many 8-bit products exactly
 
@@ -18,9 +18,7 @@ def window(
     image: View,
     weights: View | tuple[int, ...],
     zero: np.ndarray,
-    padding: Halo,
-    strides: tuple[int, ...],
-    dilation: tuple[int, ...],
+    sliding: Sliding,
     epilogue: Formula,
 ) -> None:
     """The weighted sum of each window, or its maximum if `weights` is only the window's size.
@@ -30,6 +28,7 @@ def window(
     """
     image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), (_, height, width, _) = epilogue.shape, image.shape
+    padding, strides, dilation = sliding
     if isinstance(weights, View):
         size = weights.shape[2:]
         # Products of bytes are whole numbers in float lanes too, and there they are faster.

@@ -1,0 +1,155 @@
+"""The inner loop of every dense kernel: sums of products, a tile of registers at a time.
+
+It computes `sum(data[..., taps] * weights[..., taps, n])`. Both operands start with any outer axes,
+and then two axes of pixels, which share their weights.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+from tvm import tirx
+from tvm.tirx import Expr, ForKind
+
+from d2py.cpu.kernels import tiling
+from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, like, pick, splat, tile_start, tiles
+from d2py.cpu.views import View
+
+WORD = 4  # bytes that an 8-bit dot product takes from each pixel at once
+
+
+class Corner(NamedTuple):
+    """Where a tile lies: its block of output channels, and its first pixel."""
+
+    block: Index
+    outer: list[Index]
+    top: Index
+    left: Index
+
+
+class Product:
+    """Chooses the tile, packs the weights for it, and writes its loops."""
+
+    def __init__(self, k: Kernel, data: View, weights: View, first: View) -> None:
+        """`first` has the result's shape, and holds what each sum starts from."""
+        self.k, self.data, self.integer = k, data, data.dtype != "float32"
+        *self.outer, rows, columns, channels = first.shape
+        *steps, last = data.shape[len(self.outer) + 2 :]
+        self.steps = [*steps, tiles(last, WORD) if self.integer else last]
+        registers, lanes = k.isa.dot_registers if self.integer else 1, k.isa.lanes
+        sizes = math.prod(self.steps), math.prod(self.outer), registers
+        self.work = tiling.Work(rows, columns, channels, *sizes)
+        self.tile = tiling.best_tile(self.work, k.isa, k.threads)
+        self.blocks = tiles(channels, self.tile.vectors * lanes)
+        self.by_weights = weights.size > math.prod(data.storage.shape)
+        self.first = _packed(first, self.blocks, self.tile.vectors, lanes)
+        self.is_packed, self.weights = weights.is_constant, weights
+        if self.is_packed:
+            self.weights = _packed(weights, self.blocks, self.tile.vectors, lanes, registers)
+        self.lanes = lanes if self.is_packed else min(lanes, channels)
+
+    @contextmanager
+    def corners(self, outer: Sequence[int]) -> Iterator[Corner]:
+        """Loops over all tiles and these outer axes, on all threads."""
+        k, tile, (rows, columns, *_) = self.k, self.tile, self.work
+        across = tiles(columns, tile.columns)
+        run = across if rows > 1 else max(min(across // (4 * k.threads), 8), 1)
+        pixels = [*outer, tiles(rows, tile.rows), tiles(across, run)]
+        # A thread takes a stretch of the outermost loop, so that loop runs over the larger operand:
+        # each thread then reads only its part of it, and only once.
+        extents = [self.blocks, *pixels] if self.by_weights else [*pixels, self.blocks]
+        with k.tasks(extents, tiling.cycles(tile, self.work, k.isa, 1)) as task:
+            block = task.pop(0 if self.by_weights else -1)
+            *index, band, chunk = task
+            top = k.let(tile_start(band, tile.rows, rows), "top")
+            with k.stretch(chunk, run, across, "tile") as step:
+                left = k.let(tile_start(step, tile.columns, columns), "left")
+                yield Corner(block, index, top, left)
+
+    def sums(self, at: Corner) -> tirx.Buffer:
+        """The registers that hold the tile's sums, once its loop over the taps is through."""
+        k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
+        corner = [*at.outer, at.top, at.left]
+        sums = k.registers(math.prod(self.tile), self.first.dtype, self.lanes, "sums")
+        with self.each() as (_, _, v, slot):
+            start = like(sums[0], 0)
+            if self.integer:
+                start = k.load(self.first, [at.block, *corner, v * lanes], lanes)
+            k.set(sums, slot, start)
+        with k.loops(self.steps, "tap") as tap, self.each() as (r, c, v, slot):
+            if self.is_packed:
+                starts = [(v * parts + part) * lanes for part in range(parts)]
+                w = [k.load(self.weights, [at.block, *corner, *tap, i], lanes) for i in starts]
+            else:
+                w = [k.load(self.weights, [*corner, *tap, self.channel(at, v)], self.lanes)]
+            pixel = [*at.outer, at.top + r, at.left + c, *tap]
+            k.set(sums, slot, _multiply_add(k, sums[slot], self.data, pixel, *w))
+        return sums
+
+    @contextmanager
+    def each(self, kind: int = ForKind.UNROLLED) -> Iterator[tuple[Index, Index, Index, Index]]:
+        """Loops over a tile's rows, columns and vectors, and the register that each one owns."""
+        k, tile = self.k, self.tile
+        with (
+            k.loop(tile.rows, "r", kind) as r,
+            k.loop(tile.columns, "c", kind) as c,
+            k.loop(tile.vectors, "v", ForKind.UNROLLED) as v,
+        ):
+            yield r, c, v, (r * tile.columns + c) * tile.vectors + v
+
+    def channel(self, at: Corner, vector: Index) -> Index:
+        """The first output channel in one of the tile's vectors."""
+        lanes, channels = self.k.isa.lanes, self.work.channels
+        start = (at.block * self.tile.vectors + vector) * lanes
+        is_even = channels % (self.tile.vectors * lanes) == 0
+        return start if is_even else tirx.min(start, max(channels - lanes, 0))
+
+    def trimmed(self, total: Expr) -> Expr:
+        """A vector of sums, less the lanes that a layer with few channels leaves empty."""
+        return self.k.let(pick([total], range(min(self.lanes, self.work.channels))))
+
+
+def starting_sums(k: Kernel, data: View, weights: View, zero: np.ndarray, rank: int) -> View:
+    """What each sum over the axes from `rank` on starts from.
+
+    As `sum((x - zero) * w) = sum(x * w) - sum(zero * w)`, zero points cost nothing at run time.
+    """
+    first = np.zeros(weights.shape[-1], "float32")
+    if data.dtype != "float32":
+        flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min
+        products = (zero.astype("int32") + flip)[..., None] * weights.array()
+        first = -products.sum(tuple(range(rank, len(data.shape))), "int32")
+    return View.of(first).broadcast((*data.shape[:rank], weights.shape[-1]))
+
+
+def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weights: Expr) -> Expr:
+    """One step: a pixel's next channel, or its next four bytes, times a vector of weights."""
+    lanes = lanes_of(total)
+    if data.dtype == "float32":
+        return splat(k.load(data, index), lanes) * weights[0] + total
+    word = tirx.reinterpret(
+        "int32", k.read(data, k.address(data, [*index[:-1], index[-1] * WORD]), WORD)
+    )
+    pixel = splat(word, lanes)
+    if data.dtype != k.isa.dot_pixels:  # flipping the top bit moves a byte's range by 128
+        pixel = pixel ^ like(pixel, -0x7F7F7F80)
+    return k.isa.dot(total, pixel, *weights)
+
+
+def _packed(weights: View, blocks: int, vectors: int, lanes: int, registers: int = 1) -> View:
+    """Weights in the order in which the kernel reads them: by block of output channels, then by
+    tap. Four 8-bit taps make one 32-bit word, or two if the dot product wants them widened."""
+    array, channels = weights.array(), weights.shape[-1]
+    starts = np.minimum(np.arange(blocks * vectors) * lanes, max(channels - lanes, 0))
+    array = array.take((starts[:, None] + np.arange(lanes)).reshape(blocks, -1), -1, mode="clip")
+    array, shape = np.moveaxis(array, -2, 0), [blocks, *weights.shape[:-1]]
+    if array.dtype == "int8":
+        *outer, taps, _ = array.shape
+        shape[-1] = tiles(taps, WORD)
+        array = np.pad(array, [(0, 0)] * len(outer) + [(0, -taps % WORD), (0, 0)])
+        array = array.reshape(-1, WORD // registers, registers, vectors, lanes)
+        array = array.transpose(0, 3, 2, 4, 1).astype(f"int{8 * registers}", order="C")
+        array = array.view("int32").reshape(*outer, shape[-1], -1)
+    return View.of(array).broadcast([*shape, array.shape[-1]])
