@@ -55,9 +55,8 @@ def dense(k: Kernel, data: View, weights: View, zero: np.ndarray, epilogue: Form
     product = Product(k, data, weights, first)
     with product.corners(product.outer) as at:
         sums = product.sums(at)
-        with product.each() as (r, c, v, slot):
-            position = [*at.outer, at.top + r, at.left + c, k.let(product.channel(at, v))]
-            epilogue.store(k, position, product.trimmed(sums[slot]))
+        with product.results(at, epilogue) as (finish, position, slot):
+            finish.store(k, position, product.trimmed(sums[slot]))
 
 
 def _arranged(

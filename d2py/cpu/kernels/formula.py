@@ -39,7 +39,14 @@ class Computed:
     dtype: str
 
 
-Term = Load | Apply | Computed | np.generic
+@dataclass(frozen=True)
+class Held:
+    """A vector that is in a register already."""
+
+    value: Expr
+
+
+Term = Load | Apply | Computed | Held | np.generic
 
 
 @dataclass(frozen=True)
@@ -101,12 +108,27 @@ class Formula:
                 value = self._load(k, term, index, lanes)
             elif isinstance(term, Apply):
                 value = self._apply(k, term, [values[i] for i in term.terms])
+            elif isinstance(term, Held):
+                value = term.value
             elif isinstance(term, Computed):
                 value = cast(computed, term.dtype)
             else:
                 value = splat(tirx.const(term.item(), str(term.dtype)), lanes)
             values.append(k.let(value) if reads[position] > 1 else value)
         return values[-1]
+
+    def holding(self, k: Kernel, start: Index, lanes: int) -> "Formula":
+        """The formula for vectors that all begin at `start` on the last axis. What depends on
+        that axis alone, such as a bias, is loaded here and once: LLVM would not dare to."""
+        index = [*[0] * (len(self.shape) - 1), start]
+
+        def held(term: Term) -> Term:
+            if not isinstance(term, Load) or term.offsets:
+                return term
+            varies = any(self.inputs[term.view].strides[:-1])
+            return term if varies else Held(k.let(self._load(k, term, index, lanes)))
+
+        return replace(self, terms=[held(term) for term in self.terms])
 
     def store(self, k: Kernel, index: Sequence[Index], computed: Expr) -> None:
         """Finishes a vector that a kernel has `computed`, and writes it out."""

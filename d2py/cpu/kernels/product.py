@@ -15,6 +15,7 @@ from tvm.tirx import Expr, ForKind
 
 from d2py.cpu.kernels import tiling
 from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, like, pick, splat, tile_start, tiles
+from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import View
 
 WORD = 4  # bytes that an 8-bit dot product takes from each pixel at once
@@ -89,15 +90,28 @@ class Product:
         return sums
 
     @contextmanager
-    def each(self, kind: int = ForKind.UNROLLED) -> Iterator[tuple[Index, Index, Index, Index]]:
-        """Loops over a tile's rows, columns and vectors, and the register that each one owns."""
+    def each(self) -> Iterator[tuple[Index, Index, Index, Index]]:
+        """Unrolled loops over a tile, and the register that each position owns."""
         k, tile = self.k, self.tile
         with (
-            k.loop(tile.rows, "r", kind) as r,
-            k.loop(tile.columns, "c", kind) as c,
+            k.loop(tile.rows, "r", ForKind.UNROLLED) as r,
+            k.loop(tile.columns, "c", ForKind.UNROLLED) as c,
             k.loop(tile.vectors, "v", ForKind.UNROLLED) as v,
         ):
             yield r, c, v, (r * tile.columns + c) * tile.vectors + v
+
+    @contextmanager
+    def results(
+        self, at: Corner, epilogue: Formula, kind: int = ForKind.UNROLLED
+    ) -> Iterator[tuple[Formula, list[Index], Index]]:
+        """Loops over a tile's results. Yields the epilogue, its position, and the register."""
+        k, tile = self.k, self.tile
+        with k.loop(tile.vectors, "v", kind) as v:
+            channel = k.let(self.channel(at, v))
+            epilogue = epilogue.holding(k, channel, min(self.lanes, self.work.channels))
+            with k.loop(tile.rows, "r", kind) as r, k.loop(tile.columns, "c", ForKind.UNROLLED) as c:
+                position = [*at.outer, at.top + r, at.left + c, channel]
+                yield epilogue, position, (r * tile.columns + c) * tile.vectors + v
 
     def channel(self, at: Corner, vector: Index) -> Index:
         """The first output channel in one of the tile's vectors."""

@@ -83,5 +83,6 @@ def window(
                         pixels[offset] = pixel(y, offset)
                     x, total = pixels[offset], totals[slot]
                     k.set(totals, slot, x * row_taps[c] + total if taps else tirx.Max(total, x))
+        finish = epilogue.holding(k, channel, lanes)
         with k.loop(tile, "c", tirx.ForKind.UNROLLED) as c:
-            epilogue.store(k, [i, row, column + c, channel], k.let(totals[c]))
+            finish.store(k, [i, row, column + c, channel], k.let(totals[c]))

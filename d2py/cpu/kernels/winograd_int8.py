@@ -61,13 +61,13 @@ def convolution(
             sums = product.sums(at._replace(outer=[line, *at.outer]))
             with product.each() as (*_, slot):
                 k.set(kept, line * size + slot, sums[slot])
-        with product.each(tirx.ForKind.SERIAL) as (r, c, v, slot):
+        with product.results(at, epilogue, tirx.ForKind.SERIAL) as (finish, position, slot):
             m = [k.let(kept[line * size + slot]) for line in range(4)]
             half = k.let((m[1] + m[2]) >> like(m[0], 1))  # of an even number
-            y, channel = k.let(tile_start(at.top + r, 2, rows)), k.let(product.channel(at, v))
-            for row, total in enumerate([m[0] + half, m[1] - half - m[3]]):
-                position = [*at.outer, y + row, at.left + c, channel]
-                epilogue.store(k, position, product.trimmed(total))
+            i, pair, column, channel = position
+            top = k.let(tile_start(pair, 2, rows))
+            for r, total in enumerate([m[0] + half, m[1] - half - m[3]]):
+                finish.store(k, [i, top + r, column, channel], product.trimmed(total))
 
 
 def _transform(
