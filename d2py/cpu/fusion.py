@@ -9,15 +9,26 @@ from typing import Literal
 import numpy as np
 from tvm import relax
 
+from d2py.cpu.decompose import sliding
 from d2py.cpu.integer import BYTES
 from d2py.cpu.kernels import winograd_int8
 from d2py.cpu.kernels.elementwise import is_elementwise, is_selection
-from d2py.cpu.kernels.rows import NORMALIZATIONS, REDUCTIONS
+from d2py.cpu.kernels.rows import NORMALIZATIONS, REDUCTIONS, row_axes
 from d2py.cpu.moves import MOVES
+from d2py.cpu.views import NO_HALO
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands, shape_of
 
 Family = Literal[
-    "dense", "seven_bit", "window", "matmul", "rows", "pointwise", "move", "concat", "generic"
+    "dense",
+    "seven_bit",
+    "window",
+    "matmul",
+    "rows",
+    "expectation",
+    "pointwise",
+    "move",
+    "concat",
+    "generic",
 ]
 
 
@@ -103,6 +114,19 @@ def _is_seven_bit(call: relax.Call, flow: Dataflow) -> bool:
     )
 
 
+def _is_expectation(call: relax.Call, flow: Dataflow) -> bool:
+    """Whether a convolution only weighs a softmax's probabilities, as detectors do for a box."""
+    (x, weights), softmax = call.args, flow.value(call.args[0])
+    return (
+        op_name(softmax) == "nn.softmax"
+        and row_axes(softmax) == [1]
+        and len(flow.users[x]) == 1
+        and is_constant(weights)
+        and shape_of(weights) == (1, shape_of(x)[1], 1, 1)
+        and sliding(call)[:2] == (NO_HALO, (1, 1))
+    )
+
+
 def _is_widening(call: relax.Expr) -> bool:
     """Whether each reader had better compute `call` itself than read four times the bytes."""
     widens = op_name(call) in ("dequantize", "astype") and dtype_of(call.args[0]) in BYTES
@@ -122,6 +146,8 @@ def fuse(flow: Dataflow, without: Collection[str] = ()) -> list[Group]:
         family, hosts = family_of(call, flow), list(dict.fromkeys(readers[var]))
         if family == "dense" and "winograd" not in without and _is_seven_bit(call, flow):
             family = "seven_bit"
+        elif family == "dense" and "fusion" not in without and _is_expectation(call, flow):
+            family = "expectation"
         is_shared = family == "pointwise" and (_is_widening(call) or is_selection(call))
         if not is_shared and hosts and (len(hosts) > 1 or not _can_join(hosts[0], var, family)):
             in_memory.add(var)
@@ -147,8 +173,8 @@ def _can_join(group: Group, var: relax.Var, family: Family) -> bool:
 
 
 def reads(call: relax.Expr, family: Family, flow: Dataflow) -> list[relax.Expr]:
-    """The operands of `call`, but behind the conversions that its kernel does itself."""
-    if family == "seven_bit":
+    """The operands of `call`, but behind the steps that its kernel takes itself."""
+    if family in ("seven_bit", "expectation"):
         return [flow.value(layer_data(call, flow)[0]).args[0], call.args[1]]
     if op_name(call) in ("nn.conv2d", "matmul") and family != "generic":
         return [layer_data(call, flow)[0], call.args[1]]

@@ -69,6 +69,7 @@ class Schedule:
             "window": self._window,
             "matmul": self._matmul,
             "rows": self._rows,
+            "expectation": self._expectation,
             "pointwise": self._pointwise,
             "move": self._move,
             "concat": self._concat,
@@ -145,6 +146,13 @@ class Schedule:
         name = op_name(call).removeprefix("nn.")
         with self._kernel(name, source, epilogue := self._epilogue(order)) as k:
             rowwise(k, call, source, epilogue)
+
+    def _expectation(self, call: relax.Call) -> None:
+        softmax, weights = self.flow.value(call.args[0]), View.of(array_of(call.args[1]).ravel())
+        source = formula(softmax.args[0], {}, self.view)
+        epilogue = self._epilogue(range(4))
+        with self._kernel("expectation", source, epilogue) as k:
+            rowwise(k, softmax, source, epilogue, weights)
 
     def _pointwise(self, _: relax.Call) -> None:
         with self._kernel("pointwise", epilogue := self._epilogue(None)) as k:

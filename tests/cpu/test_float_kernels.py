@@ -125,6 +125,29 @@ def test_rows_in_any_layout(shape, data, keep, target, rng):
         assert_close(actual, wanted)
 
 
+@settings(max_examples=30)
+@given(
+    st.sampled_from([1, 4, 5, 8, 16, 17, 300]),
+    st.tuples(st.integers(1, 2), st.integers(1, 5), st.integers(1, 50)),
+    st.permutations(range(4)),
+    targets,
+    threads,
+    generators,
+)
+def test_short_rows_and_weighted_softmax(bins, sizes, layout, target, threads, rng):
+    x, w = 5 * normal(rng, sizes[0], bins, *sizes[1:]), normal(rng, 1, bins, 1, 1)
+
+    def body(stored):
+        x = op.permute_dims(stored, np.argsort(layout).tolist())
+        return op.nn.relu(op.nn.conv2d(op.nn.softmax(x, 1), const(w))), op.max(x, 1), op.sum(x, 1)
+
+    stored = np.ascontiguousarray(x.transpose(layout))
+    weighted = (torch.tensor(x).softmax(1).numpy() * w).sum(1, keepdims=True)
+    results = run(body, stored, target=target, threads=threads)
+    for actual, wanted in zip(results, (weighted.clip(0), x.max(1), x.sum(1)), strict=True):
+        assert_close(actual, wanted)
+
+
 @settings(max_examples=50)
 @given(shapes, st.data(), st.sampled_from(["float32", "uint8", "int64"]), targets, generators)
 def test_permute_slice_and_broadcast(shape, data, dtype, target, rng):

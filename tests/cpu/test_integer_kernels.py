@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -45,6 +47,43 @@ def test_accumulators_are_exact(target, layer, dtype, threads, rng):
 
     actual = run(body, x, target=target, threads=threads)
     np.testing.assert_array_equal(actual, reference_convolution(x - zero, w, **attrs))
+
+
+def seven_bit_convolution(x, zero, w, padding=1):
+    shifted = op.subtract(op.astype(op.clip(x, 0, 127), "int32"), const(zero, "int32"))
+    return op.nn.conv2d(shifted, const(w), padding=padding, out_dtype="int32")
+
+
+@pytest.mark.parametrize("target", RUNNABLE)
+@settings(max_examples=8)
+@given(
+    st.tuples(st.integers(1, 2), st.integers(32, 70), st.integers(6, 15), st.integers(3, 20)),
+    st.integers(1, 90),
+    st.tuples(*[st.integers(0, 2)] * 4),
+    threads,
+    generators,
+)
+def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threads, rng):
+    x, zero = (
+        random_bytes(rng, image, "uint8"),
+        random_bytes(rng, (1, image[1], 1, 1), "uint8") // 2,
+    )
+    # Columns of weights whose sums reach both ends of a byte.
+    columns = np.array([[127, 0, -127], [42, 43, 42], [-42, 43, -42], [0, -127, 0], [5, -9, 2]])
+    w = columns[rng.integers(0, 5, (channels, image[1], 3))].transpose(0, 1, 3, 2).astype("int8")
+    body = partial(seven_bit_convolution, zero=zero, w=w, padding=padding)
+    assert [s.kernel for s in plan(module(body, x)) if s.multiply_adds] == ["winograd_int8"]
+    expected = reference_convolution(np.minimum(x, 127) - zero.astype(int), w, padding=padding)
+    np.testing.assert_array_equal(run(body, x, target=target, threads=threads), expected)
+
+
+@pytest.mark.parametrize(("weight", "zero"), [(43, 0), (1, 128)])
+def test_numbers_too_large_for_winograd_get_the_plain_kernel(weight, zero):
+    x = random_bytes(np.random.default_rng(0), (1, 32, 6, 6), "uint8")
+    w = np.full((4, 32, 3, 3), weight, "int8")
+    body = partial(seven_bit_convolution, zero=np.full((1, 32, 1, 1), zero), w=w)
+    expected = reference_convolution(np.minimum(x, 127).astype(int) - zero, w, padding=[1] * 4)
+    np.testing.assert_array_equal(run(body, x), expected)
 
 
 @pytest.mark.parametrize("target", RUNNABLE)

@@ -7,11 +7,12 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Kernel, lanes_of, pick, tile_start, tiles
+from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, pick, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import View, merged
 
 VECTORS_A_TASK = 64
+AHEAD = 2  # squares: a transpose jumps through memory in a way that the CPU does not foresee
 
 
 def pointwise(k: Kernel, formula: Formula) -> None:
@@ -65,22 +66,39 @@ def _transposing(k: Kernel, formula: Formula, cycles: float) -> None:
     down, across = tiles(rows, height), tiles(length, lanes)
     # Threads share out the longer axis, usually the pixels, as they do in the neighbouring kernels.
     extents = (down, across) if down > across else (across, down)
+    dy, dx = (AHEAD * height, 0) if down > across else (0, AHEAD * lanes)
     with k.tasks([*outer, extents[0]], cycles) as (*index, i), k.loop(extents[1], "tile") as j:
         i, j = (i, j) if down > across else (j, i)
         row, column = k.let(tile_start(i, height, rows)), k.let(tile_start(j, lanes, length))
-        square = k.registers(height, output.dtype, lanes, "square")
-        with k.loop(height, "row", tirx.ForKind.UNROLLED) as r:
-            k.set(square, r, formula.at(k, [*index, row + r, column], lanes))
-        zipped = _interleave(k, [k.let(square[r]) for r in range(height)])
+        vectors = square(k, formula, [*index, row, column], height, lanes, (dy, dx))
         start = k.let(k.address(output, [*index, row, column]))
         if output.strides[-2:] == (1, height):  # the columns follow each other without gaps
-            for position, vector in enumerate(zipped):
+            for position, vector in enumerate(_interleave(k, vectors)):
                 k.write(output, start + position * lanes_of(vector), vector)
-            return
-        for c in range(lanes):
-            position, first = divmod(c * height, lanes_of(zipped[0]))
-            vector = pick([zipped[position]], range(first, first + height))
-            k.write(output, start + c * output.strides[-1], vector, output.strides[-2])
+        else:
+            for c, vector in enumerate(transpose(k, vectors)):
+                k.write(output, start + c * output.strides[-1], vector, output.strides[-2])
+                k.prefetch(output, [*index, row + dy, column + c + dx])
+
+
+def square(
+    k: Kernel, formula: Formula, corner: list[Index], rows: int, lanes: int, ahead: tuple[int, int]
+) -> list[Expr]:
+    """The formula's vectors in some rows. Also prefetches the square that lies so far `ahead`."""
+    *index, row, column = corner
+    element = formula.outputs[0].dtype if formula.outputs else "float32"
+    vectors = k.registers(rows, element, lanes, "square")
+    with k.loop(rows, "row", tirx.ForKind.UNROLLED) as r:
+        k.set(vectors, r, formula.at(k, [*index, row + r, column], lanes))
+        k.prefetch(formula.main_input, [*index, row + r + ahead[0], column + ahead[1]])
+    return [k.let(vectors[r]) for r in range(rows)]
+
+
+def transpose(k: Kernel, vectors: Sequence[Expr]) -> list[Expr]:
+    """For each lane, a vector of what all the `vectors` hold there."""
+    zipped, count = _interleave(k, vectors), len(vectors)
+    places = (divmod(lane * count, lanes_of(zipped[0])) for lane in range(lanes_of(vectors[0])))
+    return [pick([zipped[position]], range(first, first + count)) for position, first in places]
 
 
 def _interleave(k: Kernel, vectors: Sequence[Expr]) -> list[Expr]:

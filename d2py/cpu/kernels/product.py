@@ -109,7 +109,10 @@ class Product:
         with k.loop(tile.vectors, "v", kind) as v:
             channel = k.let(self.channel(at, v))
             epilogue = epilogue.holding(k, channel, min(self.lanes, self.work.channels))
-            with k.loop(tile.rows, "r", kind) as r, k.loop(tile.columns, "c", ForKind.UNROLLED) as c:
+            with (
+                k.loop(tile.rows, "r", kind) as r,
+                k.loop(tile.columns, "c", ForKind.UNROLLED) as c,
+            ):
                 position = [*at.outer, at.top + r, at.left + c, channel]
                 yield epilogue, position, (r * tile.columns + c) * tile.vectors + v
 

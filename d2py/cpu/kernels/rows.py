@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import relax, tirx
 from tvm.tirx import Expr
@@ -12,7 +12,8 @@ from tvm.tirx import Expr
 from d2py.cpu.kernels import vector_math as vm
 from d2py.cpu.kernels.builder import Index, Kernel, like, pick, splat, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.views import merged
+from d2py.cpu.kernels.pointwise import AHEAD, square, transpose
+from d2py.cpu.views import View, merged
 from d2py.graph.ir import ints, op_name, shape_of
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -23,6 +24,8 @@ REDUCTIONS: dict[str, tuple[Combine, float]] = {
     "min": (tirx.Min, math.inf),
 }
 NORMALIZATIONS = ("nn.softmax", "nn.log_softmax", "nn.layer_norm")
+KEPT_VECTORS = 256  # of a row, on the stack
+SHORT_ROWS = (4, 8, 16)  # lengths that cost less to transpose than to fold lane by lane
 
 
 def row_axes(call: relax.Call) -> list[int]:
@@ -43,24 +46,57 @@ class Row:
     extents: list[int]
     lanes: int
     across: list[Index]  # the first lane's row, or empty
+    kept: tirx.Buffer | None = None  # the row's vectors, if they are on the stack
+
+    @property
+    def steps(self) -> list[int]:
+        *extents, length = self.extents
+        return [*extents, length if self.across else tiles(length, self.lanes)]
 
     @contextmanager
     def each(self) -> Iterator[tuple[list[Index], Expr]]:
         """Loops over the row's vectors. Yields each one's index and values."""
-        *extents, length = self.extents
-        step = 1 if self.across else self.lanes
-        with self.k.loops([*extents, tiles(length, step)], "j") as (*inner, self._step):
-            start = self.k.let(tile_start(self._step, step, length))
+        k, step = self.k, 1 if self.across else self.lanes
+        with k.loops(self.steps, "j") as (*inner, self._step):
+            start = k.let(tile_start(self._step, step, self.extents[-1]))
             index = [*self.outer, *inner, start, *self.across]
-            yield index, self.k.let(self.source.at(self.k, index, self.lanes))
+            if self.kept is None:
+                yield index, k.let(self.source.at(k, index, self.lanes))
+            else:
+                yield index, k.let(self.kept[self._step])
 
-    def fold(self, op: str, function: Callable[[Expr], Expr] = lambda x: x) -> Expr:
-        """The reduction `op` of `function` over the row, in every lane."""
+    def keeping(self, function: Callable[[Expr], Expr]) -> "Row":
+        """The row of `function`'s results. It must have one axis, and fit on the stack."""
+        kept = self.k.registers(self.steps[0], "float32", self.lanes, "kept")
+        with self.each() as (_, x):
+            self.k.set(kept, self._step, function(x))
+        return replace(self, kept=kept)
+
+    def transposed(self) -> "Row":
+        """The same rows, one in each lane, for short ones that are contiguous themselves."""
+        k, lanes, (length,), (first,) = self.k, self.lanes, self.extents, self.across
+        rank, width = len(self.source.shape), min(length, lanes)
+        source = self.source.permute([*range(rank - 2), rank - 1, rank - 2])
+        kept = k.registers(length, "float32", lanes, "kept")
+        for start in range(0, length, width):
+            corner = [*self.outer, first, start]
+            vectors = square(k, source, corner, lanes, width, (AHEAD * lanes, 0))
+            for j, column in enumerate(transpose(k, vectors)):
+                k.set(kept, start + j, column)
+        return replace(self, kept=kept)
+
+    def fold(
+        self, op: str, function: Callable[[Expr], Expr] = lambda x: x, weights: View | None = None
+    ) -> Expr:
+        """The reduction `op` of `function` over the row, in every lane. A row with one axis can
+        have a weight for each element."""
         k, lanes, (combine, identity) = self.k, self.lanes, REDUCTIONS[op]
         total = k.registers(1, "float32", lanes, op)
         k.set(total, 0, like(total[0], identity))
         with self.each() as (index, x):
             value = function(x)
+            if weights:
+                value *= k.read(weights, index[len(self.outer)], lanes, int(not self.across))
             if not self.across and self.extents[-1] % lanes:  # the last vector stepped back
                 fresh = tirx.Ramp(index[-1], 1, lanes) >= splat(self._step * lanes, lanes)
                 value = tirx.Select(fresh, value, like(value, identity))
@@ -72,55 +108,74 @@ class Row:
         return k.let(result / like(result, math.prod(self.extents))) if op == "mean" else result
 
 
-def _normalization(row: Row, call: relax.Call) -> Callable[[Expr], Expr]:
-    """Takes the row's statistics, and returns what to do to each element."""
+def _normalization(row: Row, call: relax.Call) -> tuple[Row, Callable[[Expr], Expr]]:
+    """Takes the row's statistics. Returns a row, and what to do to each of its elements."""
     k = row.k
     if op_name(call) == "nn.layer_norm":
         mean = row.fold("mean")
         variance = row.fold("mean", lambda x: (x - mean) * (x - mean))
         gain = k.let(like(mean, 1) / tirx.sqrt(variance + like(mean, call.attrs.epsilon)))
-        return lambda x: (x - mean) * gain
+        return row, lambda x: (x - mean) * gain
     peak = row.fold("max")
-    total = row.fold("sum", lambda x: vm.exp(k, x - peak))
+
+    def odds(x: Expr) -> Expr:
+        return vm.exp(k, x - peak)
+
     if op_name(call) == "nn.log_softmax":
-        logarithm = k.let(tirx.log(total))
-        return lambda x: x - peak - logarithm
-    share = k.let(like(total, 1) / total)
-    return lambda x: vm.exp(k, x - peak) * share
+        logarithm = k.let(tirx.log(row.fold("sum", odds)))
+        return row, lambda x: x - peak - logarithm
+    if len(row.steps) == 1 and row.steps[0] <= KEPT_VECTORS:
+        row = row.keeping(odds)
+        share = k.let(like(peak, 1) / row.fold("sum"))
+        return row, lambda x: x * share
+    share = k.let(like(peak, 1) / row.fold("sum", odds))
+    return row, lambda x: odds(x) * share
 
 
-def rowwise(k: Kernel, call: relax.Call, source: Formula, epilogue: Formula) -> None:
-    """Computes `call` on `source`, with vectors along whichever axis is contiguous."""
+def rowwise(
+    k: Kernel, call: relax.Call, source: Formula, epilogue: Formula, weights: View | None = None
+) -> None:
+    """Computes `call` on `source`. With `weights`, it then takes each row's weighted sum."""
     op, axes = op_name(call), row_axes(call)
-    if op in REDUCTIONS:
+    order, reduces = list(source.main_input.order), op in REDUCTIONS or weights is not None
+    longest = max(order, key=source.shape.__getitem__)
+    is_short = axes == order[-1:] and source.shape[axes[0]] in SHORT_ROWS
+    transposes = reduces and is_short and source.shape[longest] > max(SHORT_ROWS)
+    if transposes:  # otherwise, vectors run along whichever axis is contiguous
+        order.append(order.pop(order.index(longest)))
+    if reduces:
         kept_shape = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
         epilogue = epilogue.with_views(
             source.shape, lambda view: view.reshape(kept_shape).broadcast(source.shape)
         )
-    source, epilogue, kept, is_across = _arranged(source, epilogue, axes)
+    source, epilogue, kept, is_across = _arranged(source, epilogue, axes, order)
     outer, extents = list(source.shape[:kept]), list(source.shape[kept:])
     lanes = min(k.isa.lanes, 1 << extents[-1].bit_length() - 1)
     width = [extents.pop()] if is_across else []
     cycles = math.prod(source.shape) / lanes * (3 if op in REDUCTIONS else 16)
-    with k.tasks([*outer, *(tiles(size, lanes) for size in width)], cycles) as index:
-        across = [k.let(tile_start(index.pop(), lanes, size)) for size in width]
+    at = 0 if transposes else len(outer)  # threads share out what lies outermost in memory
+    with k.tasks([*outer[:at], *(tiles(n, lanes) for n in width), *outer[at:]], cycles) as index:
+        across = [k.let(tile_start(index.pop(at), lanes, size)) for size in width]
         row = Row(k, source, index, extents, lanes, across)
+        row = row.transposed() if transposes else row
         if op in REDUCTIONS:
             result = row.fold(op)
-            result = result if is_across else k.let(pick([result], [0]))
-            epilogue.store(k, [*index, *[0] * len(extents), *across], result)
         else:
-            normalize = _normalization(row, call)
-            with row.each() as (position, x):
-                epilogue.store(k, position, k.let(normalize(x)))
+            row, normalize = _normalization(row, call)
+            if weights is None:
+                with row.each() as (position, x):
+                    epilogue.store(k, position, k.let(normalize(x)))
+                return
+            result = row.fold("sum", normalize, weights)
+        result = result if is_across else k.let(pick([result], [0]))
+        epilogue.store(k, [*index, *[0] * len(extents), *across], result)
 
 
 def _arranged(
-    source: Formula, epilogue: Formula, axes: Sequence[int]
+    source: Formula, epilogue: Formula, axes: Sequence[int], order: Sequence[int]
 ) -> tuple[Formula, Formula, int, bool]:
-    """Both formulas with the kept axes first, then the row's, then a kept one if that is innermost
-    in memory. Also how many kept axes lead, and whether one trails."""
-    order = source.main_input.order
+    """Both formulas with the kept axes first, then the row's, then a kept one if that is the last
+    of `order`. Also how many kept axes lead, and whether one trails."""
     is_across = order[-1] not in axes
     trailing = list(order[-1:]) if is_across else []
     kept = [axis for axis in order if axis not in (*axes, *trailing)]

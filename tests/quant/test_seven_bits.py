@@ -1,0 +1,73 @@
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from tvm.relax import op
+
+import d2py
+from d2py import quant
+from d2py.cpu import plan
+from tests.quant.nets import calls, module, outputs, samples, snr, stock
+
+
+def deep(net, x):
+    """The first 3x3 layer reads all there is to know. The second adds only a little to it."""
+    x = net(op.nn.silu(net.conv(x, 32)))
+    x = net(op.nn.silu(net.conv(x, 8, 3)))
+    halves = net(op.split(op.nn.silu(net.conv(x, 64)), 2, axis=1))
+    branch = net.conv(op.nn.relu(net.conv(halves[1], 32)), 64, 3, gains=0.02)
+    return net.conv(op.concat([halves[0], halves[1], op.nn.relu(branch)], axis=1), 8)
+
+
+FLOAT = module(deep)
+
+
+@pytest.fixture(scope="module")
+def quantized():
+    return d2py.quantize(FLOAT, samples(40))
+
+
+def test_only_the_layer_that_can_spare_a_bit_gives_it_up(quantized):
+    report = quant.report(quantized)
+    assert report.seven_bit == ["conv4"] and repr(report).count("from 7 bits") == 1
+    assert [step.layer for step in plan(quantized) if step.kernel == "winograd_int8"] == ["conv4"]
+    whole = d2py.quantize(FLOAT, samples(40), seven_bit=False)
+    assert not calls(whole, "clip")
+    expected = outputs(stock(FLOAT))
+    ours, theirs = (snr(outputs(d2py.build(mod)), expected) for mod in (quantized, whole))
+    assert 22 < theirs - 1 < ours
+
+
+def test_the_kernel_changes_no_bit_of_the_result(quantized):
+    x = 3 * next(samples(1, seed=5))["x"]  # beyond the calibrated range, so that the clip matters
+    plain = d2py.build(quantized, without=["winograd"])
+    np.testing.assert_array_equal(d2py.build(quantized)(x), plain(x))
+
+
+def test_other_steps_take_the_module(quantized, tmp_path):
+    expected = outputs(stock(quantized))
+    d2py.to_onnx(quantized, path := tmp_path / "model.onnx")
+    session, net = onnxruntime.InferenceSession(path), d2py.to_torch(quantized)
+    for model in (
+        d2py.build(quantized),
+        d2py.build(d2py.partition(quantized, compiler="vta_special")),
+        lambda x: session.run(None, {"x": x}),
+        lambda x: (net(torch.tensor(x)).detach().numpy(),),
+    ):
+        assert snr(outputs(model), expected) > 35
+    assert any(step.kernel == "winograd_int8" for step in plan(d2py.load(path)))
+    assert "conv4" in repr(d2py.compare(quantized, FLOAT, next(samples(1))))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"equalize": False}, {"per_channel": False}, {"weight_scale": "power2"}, {"align": False}],
+)
+def test_every_suited_layer_can_run_on_seven_bits(options):
+    first = quant.annotate(FLOAT, **options)
+    calibration = quant.calibrate(first, samples())
+    suited = [layer for layer in first.layers if first.name(layer) in ("conv1", "conv4")]
+    narrowed = quant.Plan(first.mod, first.options, seven_bit=suited)
+    qmod = quant.realize(narrowed, quant.choose_scales(narrowed, calibration), calibration)
+    assert sum(step.kernel == "winograd_int8" for step in plan(qmod)) == 2
+    assert snr(outputs(d2py.build(qmod)), outputs(stock(FLOAT))) > 20
