@@ -14,8 +14,8 @@ def deep(net, x):
     """The first 3x3 layer reads all there is to know. The second adds only a little to it."""
     x = net(op.nn.silu(net.conv(x, 32)))
     x = net(op.nn.silu(net.conv(x, 8, 3)))
-    halves = net(op.split(op.nn.silu(net.conv(x, 64)), 2, axis=1))
-    branch = net.conv(op.nn.relu(net.conv(halves[1], 32)), 64, 3, gains=0.02)
+    halves = net(op.split(op.nn.silu(net.conv(x, 64, 3)), 2, axis=1))
+    branch = net.conv(op.nn.relu(net.conv(halves[1], 32)), 16, 3, gains=0.02)
     return net.conv(op.concat([halves[0], halves[1], op.nn.relu(branch)], axis=1), 8)
 
 

@@ -35,13 +35,12 @@ def _cast(node: Node) -> Value:
 def _clip(node: Node) -> relax.Expr:
     x = node.tensor(0)
     dtype = dtype_of(x)
-    if dtype == "float32" and not any(isinstance(b, relax.Expr) for b in node.inputs[1:]):
-        low, high = (
-            np.ravel(node.setting("min", 1, -np.inf)),
-            np.ravel(node.setting("max", 2, np.inf)),
-        )
-        if -np.inf < low[0] <= high[0] < np.inf:
-            return op.clip(x, float(low[0]), float(high[0]))
+    is_fixed = not any(isinstance(bound, relax.Expr) for bound in node.inputs[1:])
+    if is_fixed and dtype in ("float32", "uint8", "int8"):
+        low = np.ravel(node.setting("min", 1, -np.inf))[0].item()
+        high = np.ravel(node.setting("max", 2, np.inf))[0].item()
+        if -np.inf < low <= high < np.inf:
+            return op.clip(x, low, high)
     for index, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
         if node.value(index) is not None:
             x = limit(x, node.tensor(index))
