@@ -22,7 +22,7 @@ from d2py.graph.sampling import permutation
 BYTES = ("uint8", "int8")
 
 
-class Grid(NamedTuple):
+class Scaling(NamedTuple):
     """The scale and zero point of each position along one axis."""
 
     scale: np.ndarray
@@ -33,12 +33,12 @@ class Grid(NamedTuple):
     def is_uniform(self) -> bool:
         return not (np.ptp(self.scale) or np.ptp(self.zero))
 
-    def select(self, axis: int, positions: np.ndarray | slice) -> "Grid":
+    def select(self, axis: int, positions: np.ndarray | slice) -> "Scaling":
         if axis != self.axis or self.is_uniform:
             return self
-        return Grid(self.scale[positions], self.zero[positions], axis)
+        return Scaling(self.scale[positions], self.zero[positions], axis)
 
-    def equals(self, other: "Grid") -> bool:
+    def equals(self, other: "Scaling") -> bool:
         if self.is_uniform and other.is_uniform:
             return bool(self.scale[0] == other.scale[0] and self.zero[0] == other.zero[0])
         same = np.array_equal
@@ -54,50 +54,50 @@ class Grid(NamedTuple):
         return const(self.scale), const(self.zero), self.axis
 
 
-def _grid(call: relax.Expr, kind: str) -> Grid | None:
-    """The grid of an 8-bit `quantize` or `dequantize`."""
+def _scaling(call: relax.Expr, kind: str) -> Scaling | None:
+    """The scaling of an 8-bit `quantize` or `dequantize`."""
     if op_name(call) != kind or not is_elementwise(call) or not shape_of(call):
         return None
     whole = call if kind == "quantize" else call.args[0]
     if dtype_of(whole) not in BYTES:
         return None
     scale, zero = np.broadcast_arrays(*(array_of(arg).ravel() for arg in call.args[1:]))
-    return Grid(scale, zero, call.attrs.axis % len(shape_of(call))) if scale.min() > 0 else None
+    return Scaling(scale, zero, call.attrs.axis % len(shape_of(call))) if scale.min() > 0 else None
 
 
 def sink_dequantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
-    """move(dequantize(q)) = dequantize(move(q)), where the grid can follow the move."""
+    """move(dequantize(q)) = dequantize(move(q)), where the scaling can follow the move."""
     name = op_name(call)
     source = rewriter.value(call.args[0]) if name and call.args else call
-    grid = _grid(source, "dequantize")
-    if grid is None:
+    scaling = _scaling(source, "dequantize")
+    if scaling is None:
         return None
     if name == "strided_slice":
         for axis, positions in cuts(call).items():
-            grid = grid.select(axis, np.array(positions, int))
+            scaling = scaling.select(axis, np.array(positions, int))
     elif is_selection(call):
-        grid = grid.select(call.attrs.axis % len(shape_of(call)), array_of(call.args[1]))
+        scaling = scaling.select(call.attrs.axis % len(shape_of(call)), array_of(call.args[1]))
     elif name == "permute_dims":
-        grid = grid._replace(axis=permutation(call).index(grid.axis))
+        scaling = scaling._replace(axis=permutation(call).index(scaling.axis))
     elif name == "reshape":
-        kept = shape_of(call)[: grid.axis + 1] == shape_of(source)[: grid.axis + 1]
-        if not (grid.is_uniform or kept):
+        kept = shape_of(call)[: scaling.axis + 1] == shape_of(source)[: scaling.axis + 1]
+        if not (scaling.is_uniform or kept):
             return None
-    elif name != "nn.max_pool2d" or not (grid.is_uniform or grid.axis == 1):
+    elif name != "nn.max_pool2d" or not (scaling.is_uniform or scaling.axis == 1):
         return None
     if not shape_of(call) or not math.prod(shape_of(call)):
         return None
     moved = relax.Call(call.op, [source.args[0], *call.args[1:]], call.attrs, [], call.span)
-    return op.dequantize(moved, *grid.arguments())
+    return op.dequantize(moved, *scaling.arguments())
 
 
 def concat_integers(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
-    """concat(dequantize(q), ...) = dequantize(concat(q, ...)), where all have the same grid."""
+    """concat(dequantize(q), ...) = dequantize(concat(q, ...)), where all have the same scaling."""
     if op_name(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
         return None
     parts = [rewriter.value(part) for part in call.args[0].fields]
-    first, *others = (_grid(part, "dequantize") for part in parts)
-    if not (first and first.is_uniform and all(grid and grid.equals(first) for grid in others)):
+    first, *others = (_scaling(part, "dequantize") for part in parts)
+    if not (first and first.is_uniform and all(part and part.equals(first) for part in others)):
         return None
     integers = [part.args[0] for part in parts]
     if len(set(map(dtype_of, integers))) > 1:
@@ -108,22 +108,22 @@ def concat_integers(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
 def hoist_quantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """Moves a `quantize` above a concat, and drops what it undoes or makes needless."""
 
-    def quantized(x: relax.Expr, grid: Grid) -> relax.Expr:
+    def quantized(x: relax.Expr, scaling: Scaling) -> relax.Expr:
         source, dtype = rewriter.value(x), dtype_of(call)
-        undone = _grid(source, "dequantize")
-        if undone and undone.equals(grid) and dtype_of(source.args[0]) == dtype:
+        undone = _scaling(source, "dequantize")
+        if undone and undone.equals(scaling) and dtype_of(source.args[0]) == dtype:
             return source.args[0]
-        if op_name(source) == "nn.relu" and np.all(grid.zero == np.iinfo(dtype).min):
+        if op_name(source) == "nn.relu" and np.all(scaling.zero == np.iinfo(dtype).min):
             x = source.args[0] if rewriter.has_one_user(x) else x  # saturation does the same
         elif op_name(source) == "concat" and isinstance(source.args[0], relax.Tuple):
             axis, parts = concat_parts(source)
             spans = [(p, slice(start, start + shape_of(p)[axis])) for p, start in parts]
-            kept = [quantized(p, grid.select(axis, at)) for p, at in spans if at.stop > at.start]
+            kept = [quantized(p, scaling.select(axis, at)) for p, at in spans if at.stop > at.start]
             return op.concat(kept, axis)
-        return op.quantize(x, *grid.arguments(), dtype)
+        return op.quantize(x, *scaling.arguments(), dtype)
 
-    grid = _grid(call, "quantize")
-    return quantized(call.args[0], grid) if grid else None
+    scaling = _scaling(call, "quantize")
+    return quantized(call.args[0], scaling) if scaling else None
 
 
 def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
@@ -132,7 +132,7 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if name not in ("nn.conv2d", "matmul") or dtype_of(call) != "float32":
         return None
     x, w = (rewriter.value(arg) for arg in call.args)
-    data, weights = _grid(x, "dequantize"), _grid(w, "dequantize")
+    data, weights = _scaling(x, "dequantize"), _scaling(w, "dequantize")
     if data is None or weights is None or not is_constant(w.args[0]):
         return None
     rank, weight_rank = len(shape_of(x)), len(shape_of(w))

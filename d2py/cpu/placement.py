@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax
 
-from d2py.cpu.fusion import Group, reads
+from d2py.cpu.families import reads
+from d2py.cpu.fusion import Group
 from d2py.cpu.moves import concat_parts, cuts, moved
 from d2py.cpu.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
 from d2py.graph.ir import Dataflow, dtype_of, ints, op_name, shape_of

@@ -9,7 +9,8 @@ from typing import Any
 from tvm import relax, tirx
 
 from d2py.cpu.decompose import sliding
-from d2py.cpu.fusion import Family, fuse, layer_data, reads
+from d2py.cpu.families import Family, layer_data, reads
+from d2py.cpu.fusion import fuse
 from d2py.cpu.integer import BYTES
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, winograd, winograd_int8
