@@ -63,8 +63,9 @@ def new(path: Path) -> bool:
         sys.exit(f"PAGE must be CHAPTER/NAME, with one of these chapters: {', '.join(chapters)}.")
     entry = f"file: {path.with_suffix('').as_posix()}"
     if not any(line.endswith(entry) for line in lines):
-        last = lines[chapter[-1]]
-        lines.insert(chapter[-1] + 1, last[: last.index("file:")] + entry)
+        # A folder's pages may go on in a later chapter. The first run of sections is its own.
+        end = next(n for n in chapter[1:] or chapter if n + 1 not in chapter)
+        lines.insert(end + 1, lines[end][: lines[end].index("file:")] + entry)
     title = path.stem.replace("-", " ").capitalize()
     text = Path("doc/_template.md").read_text("utf-8").replace("# Title", f"# {title}", 1)
     _write(path, text)

@@ -1,6 +1,5 @@
 """The Sphinx extension: executes and checks pages, and offers each as a notebook to download."""
 
-import copy
 import functools
 import hashlib
 import os
@@ -13,21 +12,15 @@ from docutils import nodes
 from latex2mathml.converter import convert
 from nbformat import NotebookNode
 from sphinx.application import Sphinx
-from sphinx.util import docname_join, logging
+from sphinx.util import logging
 
-from d2py.book import assets, pages
+from d2py.book import assets, download, pages
 from d2py.errors import InputError
 from d2py.utils.file import atomic_write
 
 _LOGGER = logging.getLogger(__name__)
-_GLUED = re.compile(r"\{glue(?::\w*)?\}`([^`:]+)(?::([^`]*))?`")
-_BARE_LINK = re.compile(r"\{doc\}`([^`<]+)`")
 _GENERATED = re.compile(r"\.|_build$|_scratch$|__pycache__$")
 _FOLDED = {"code_prompt_show": "Show the solution", "code_prompt_hide": "Hide the solution"}
-_HOW_TO_RUN = (
-    "---\nThis notebook needs the book's package. In a checkout of the book, run "
-    '`pip install ".[notebooks]"`.'
-)
 
 
 class Book:
@@ -50,9 +43,9 @@ class Book:
             if faults:
                 self.failed.append(name)
             if name not in self.seconds:
-                _without_glue(page)
+                download.without_glue(page)
             with atomic_write(Path(app.outdir, "_notebooks", f"{name}.ipynb")) as draft:
-                nbformat.write(_standalone(page, Path(app.srcdir), name), draft)
+                nbformat.write(download.standalone(page, Path(app.srcdir), name), draft)
             for _, cell in pages.code_cells(page):
                 if "solution" in cell.metadata.get("tags", []):
                     cell.metadata.update(tags=[*cell.metadata.tags, "hide-cell"], mystnb=_FOLDED)
@@ -132,56 +125,6 @@ def _add_notice(page: NotebookNode, messages: list[str]) -> None:
     first.source = re.sub(r"(?m)^# .*$", lambda title: title[0] + notice, first.source, count=1)
 
 
-def _without_glue(page: NotebookNode, values: dict[str, str] | None = None) -> None:
-    """Write glued values into the prose, and a question mark where there is none."""
-
-    def text(match: re.Match[str]) -> str:
-        value = (values or {}).get(match[1])
-        if value is not None and match[2]:
-            return format(float(value.replace(",", "")), match[2])
-        return "?" if value is None else value
-
-    for cell in page.cells:
-        if cell.cell_type == "markdown":
-            cell.source = _GLUED.sub(text, cell.source)
-
-
-def _title(root: Path, name: str, target: str) -> str:
-    """The title of the page that the page `name` links to as `target`."""
-    path = root / docname_join(name, f"{target}.md")
-    heading = re.search(r"(?m)^# (.*)$", path.read_text("utf-8")) if path.exists() else None
-    return heading[1] if heading else target
-
-
-def _standalone(page: NotebookNode, root: Path, name: str) -> NotebookNode:
-    """The page as plain Jupyter shows it best: values and links as text, and no build metadata."""
-    notebook = copy.deepcopy(page)
-    outputs = [output for _, cell in pages.code_cells(notebook) for output in cell.outputs]
-    scraps = [output for output in outputs if "scrapbook" in output.get("metadata", {})]
-    values = {s.metadata.scrapbook.name: str(next(iter(s.data.values()))) for s in scraps}
-    _without_glue(notebook, values)
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown":
-            cell.source = _BARE_LINK.sub(lambda to: f"*{_title(root, name, to[1])}*", cell.source)
-            cell.source = re.sub(r"\{(?:doc|term|ref)\}`([^`<]+?)( <.*?>)?`", r"*\1*", cell.source)
-    notebook.cells.append(nbformat.v4.new_markdown_cell(_HOW_TO_RUN))
-    for key in ("source_map", "jupytext", "file_format"):
-        notebook.metadata.pop(key, None)
-    return notebook
-
-
-def _offer_notebook(app: Sphinx, name: str, template: str, context: Any, tree: Any) -> None:
-    if not Path(app.outdir, "_notebooks", f"{name}.ipynb").exists():
-        return
-    for menu in context.get("header_buttons", []):
-        if menu.get("label") == "download-buttons":
-            url = context["pathto"](f"_notebooks/{name}.ipynb", 1)
-            button = {"type": "link", "url": url, "text": ".ipynb", "icon": "fas fa-code"}
-            menu["buttons"].insert(
-                0, {**button, "tooltip": "Download notebook", "label": "download-notebook-button"}
-            )
-
-
 def _write_math(translator: Any, node: nodes.Element) -> None:
     """Formulas become MathML, which browsers draw without a script from another host."""
     block = isinstance(node, nodes.math_block)
@@ -198,6 +141,6 @@ def setup(app: Sphinx) -> dict[str, Any]:
     # Read every page on every build: Sphinx repeats no warning for a page that it does not read.
     app.connect("env-get-outdated", lambda app, env, *_: env.found_docs)
     app.connect("source-read", book.read)
-    app.connect("html-page-context", _offer_notebook, priority=600)
+    app.connect("html-page-context", download.offer_notebook, priority=600)
     app.connect("build-finished", book.report)
     return {"parallel_read_safe": False}

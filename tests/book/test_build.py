@@ -10,7 +10,7 @@ import nbformat
 import pytest
 
 from d2py.book import pages
-from d2py.book.extension import _standalone
+from d2py.book.download import standalone
 
 ROOT = Path(__file__).parents[2]
 
@@ -143,5 +143,13 @@ def test_a_notebook_names_a_linked_page_by_its_title(tmp_path):
     (tmp_path / "doc/ops").mkdir(parents=True)
     (tmp_path / "doc/ops/gelu.md").write_text("---\nassets: []\n---\n# Smooth gates\n")
     text = "{doc}`/doc/ops/gelu`, {doc}`gelu`, {doc}`this <gelu>`"
-    page = _standalone(pages.read(text, tmp_path), tmp_path, "doc/ops/relu")
+    page = standalone(pages.read(text, tmp_path), tmp_path, "doc/ops/relu")
     assert page.cells[0].source == "*Smooth gates*, *Smooth gates*, *this*"
+
+
+def test_a_notebook_holds_the_source_that_its_page_includes(tmp_path):
+    (tmp_path / "code.py").write_text("def first():\n    pass\n\n\ndef second():\n    return 2\n")
+    text = "```{literalinclude} /code.py\n:pyobject: second\n```\n\n```{warning}\nMind it.\n```"
+    assert standalone(pages.read(text, tmp_path), tmp_path, "doc/page").cells[0].source == (
+        "From `code.py`:\n\n```python\ndef second():\n    return 2\n```\n\n> **Warning.** Mind it."
+    )
