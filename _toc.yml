@@ -25,9 +25,6 @@ chapters:
       - file: doc/graph/writing-a-pass
       - file: doc/graph/fusion-layout
       - file: doc/graph/looking-inside
-      - file: doc/graph/partition
-      - file: doc/graph/backend
-      - file: doc/graph/export
   - file: doc/quantization/index
     sections:
       - file: doc/quantization/arithmetic
@@ -36,6 +33,11 @@ chapters:
       - file: doc/quantization/mobilenet
       - file: doc/quantization/without-data
       - file: doc/quantization/qdq
+  - file: doc/graph/accelerators
+    sections:
+      - file: doc/graph/partition
+      - file: doc/graph/backend
+      - file: doc/graph/export
   - file: doc/kernels/index
     sections:
       - file: doc/kernels/measuring
