@@ -45,7 +45,8 @@ class Matcher:
         for row in table:
             # From the back, so that a layer's activation is met before its convolution.
             for var in reversed(values):
-                if var in self._free and (lines := self._match(row, var)):
+                is_open = var in self._free and not self._narrows(var)
+                if is_open and (lines := self._match(row, var)):
                     self._free -= lines
                     found.append(self._group(row.name, lines))
         found += [self._group("", {var}) for var in self._free]
@@ -57,7 +58,7 @@ class Matcher:
         op = op_name(self.flow.value(var))
         if var in self._refusals:
             return self._refusals[var]
-        if op in ("quantize", "dequantize"):
+        if op in ("quantize", "dequantize") or self._narrows(var):
             return "converts an input, an output or a tensor of the CPU's"
         if rows := [name for name, known in self._known.items() if op in known]:
             return f"its operands, attributes or neighbours do not fit {' or '.join(rows)}"
@@ -124,10 +125,15 @@ class Matcher:
 
     def _group(self, pattern: str, lines: set[relax.Var]) -> Group:
         copies = {var for var in self._reads(lines) if pattern and self._is(var, "dequantize")}
+        copies |= set(filter(self._narrows, self._reads(copies)))
         ordered = sorted(lines | copies, key=self._position.__getitem__)
         inputs = [var for var in self._reads(ordered) if var not in ordered]
         outputs = sorted(self._leaving(lines, lines), key=self._position.__getitem__)
         return Group(pattern, ordered, inputs, outputs)
+
+    def _narrows(self, var: relax.Var) -> bool:
+        """Whether a line only clips quantized values to fewer bits, and so belongs to the pair."""
+        return self._is(var, "clip") and self._is(self.flow.value(var).args[0], "quantize")
 
     def _is(self, var: relax.Var, *ops: str) -> bool:
         return op_name(self.flow.value(var)) in ops

@@ -5,7 +5,7 @@ import torch
 from tvm.relax import op
 
 import d2py
-from d2py import quant
+from d2py import accel, quant
 from d2py.cpu import plan
 from tests.quant.nets import calls, module, outputs, samples, snr, stock
 
@@ -57,6 +57,17 @@ def test_other_steps_take_the_module(quantized, tmp_path):
         assert snr(outputs(model), expected) > 35
     assert any(step.kernel == "winograd_int8" for step in plan(d2py.load(path)))
     assert "conv4" in repr(d2py.compare(quantized, FLOAT, next(samples(1))))
+
+
+def test_a_seventh_bit_moves_no_cut_of_a_partition(quantized):
+    table = [row for row in accel.PATTERNS if row.name != "activation"]
+    whole = d2py.quantize(FLOAT, samples(40), seven_bit=False, check=False)
+    for merge in (False, True):
+        ours, theirs = (
+            accel.report(d2py.partition(mod, patterns=table, merge=merge))
+            for mod in (quantized, whole)
+        )
+        assert (len(ours.regions), len(ours.stayed)) == (len(theirs.regions), len(theirs.stayed))
 
 
 @pytest.mark.parametrize(
