@@ -109,7 +109,7 @@ def test_every_page_with_code_starts_with_set_env_and_asserts_something():
 def test_the_notebooks_extra_has_all_that_a_page_imports():
     from IPython.core.inputtransformer2 import TransformerManager
 
-    site_tools = {"extension.py", "pages.py", "__main__.py"}
+    site_tools = {"extension.py", "download.py", "pages.py", "__main__.py"}
     sources = [path.read_text() for path in SOURCES if path.name not in site_tools]
     cells = [cell for path in PAGES for _, cell in pages.code_cells(read_page(path))]
     sources += [TransformerManager().transform_cell(cell.source) for cell in cells]

@@ -51,6 +51,7 @@ def _plain_markdown(root: Path, directive: re.Match[str]) -> str:
     if kind == "warning":
         return textwrap.indent(f"**Warning.** {body.strip()}", "> ")
     options = dict(re.findall(r'(?m)^:([\w-]+): "?(.*?)"?$', body))
+    options.pop("dedent", None)  # all of it is dedented below
     try:
         code, _ = LiteralIncludeReader(f"{root}{argument}", options, Config()).read()
     except (OSError, ValueError):
