@@ -8,6 +8,7 @@ from tvm import tirx
 from tvm.tirx import Expr
 
 Dot = Callable[..., Expr]  # of total, pixels and weights
+Pairs = Callable[[str, Expr, Expr], Expr]  # sums of two products, of this type, from 16-bit lanes
 
 
 def _as(element: str, bits: int, words: Expr) -> Expr:
@@ -30,7 +31,7 @@ def instruction(name: str) -> Dot:
     return dot
 
 
-def widening(sum_pairs: Callable[[str, Expr, Expr], Expr]) -> Dot:
+def widening(sum_pairs: Pairs) -> Dot:
     """The dot product from 16-bit arithmetic: first the even bytes, then the odd ones.
 
     x86's `pmaddubsw` would take the bytes as they are, but its sums saturate at 16 bits. Constant
@@ -47,7 +48,7 @@ def widening(sum_pairs: Callable[[str, Expr, Expr], Expr]) -> Dot:
     return dot
 
 
-def x86_pairs(name: str) -> Callable[[str, Expr, Expr], Expr]:
+def x86_pairs(name: str) -> Pairs:
     """`pmaddwd` multiplies 16-bit lanes and adds neighbours."""
     return lambda dtype, x, w: tirx.call_llvm_pure_intrin(dtype, name, x, w)
 

@@ -9,7 +9,8 @@ from tvm import relax
 
 from d2py.cpu.decompose import sliding
 from d2py.cpu.integer import BYTES
-from d2py.cpu.kernels import winograd_int8
+from d2py.cpu.isa import InstructionSet
+from d2py.cpu.kernels import winograd, winograd_int8
 from d2py.cpu.kernels.elementwise import is_elementwise
 from d2py.cpu.kernels.rows import NORMALIZATIONS, REDUCTIONS, row_axes
 from d2py.cpu.moves import MOVES
@@ -18,6 +19,7 @@ from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, op
 
 Family = Literal[
     "dense",
+    "winograd",
     "seven_bit",
     "window",
     "matmul",
@@ -51,7 +53,9 @@ def layer_data(call: relax.Call, flow: Dataflow) -> tuple[relax.Expr, np.ndarray
     return data, np.zeros(channels, "int32")
 
 
-def family_of(call: relax.Expr, flow: Dataflow, without: Collection[str]) -> Family:
+def family_of(
+    call: relax.Expr, flow: Dataflow, isa: InstructionSet, without: Collection[str]
+) -> Family:
     """The generator that can compute `call`."""
     op, tensors = op_name(call), operands(call)
     if not op or not all(isinstance(t.ty, relax.TensorType) for t in (call, *tensors)):
@@ -73,7 +77,7 @@ def family_of(call: relax.Expr, flow: Dataflow, without: Collection[str]) -> Fam
             return "matmul"
         attrs = call.attrs
         if (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == ("NCHW", "OIHW", "NCHW"):
-            return _convolution_family(call, flow, without)
+            return _convolution_family(call, flow, isa, without)
     if op == "nn.max_pool2d" and call.attrs.layout == call.attrs.out_layout == "NCHW":
         return "window" if dtype_of(call) in ("float32", *BYTES) else "generic"
     if op in (*REDUCTIONS, *NORMALIZATIONS) and dtype_of(call) == "float32":
@@ -81,9 +85,13 @@ def family_of(call: relax.Expr, flow: Dataflow, without: Collection[str]) -> Fam
     return "generic"
 
 
-def _convolution_family(call: relax.Call, flow: Dataflow, without: Collection[str]) -> Family:
+def _convolution_family(
+    call: relax.Call, flow: Dataflow, isa: InstructionSet, without: Collection[str]
+) -> Family:
     if 1 < call.attrs.groups == shape_of(call)[1] == shape_of(call.args[0])[1]:
         return "window"
+    if "winograd" not in without and winograd.pays_off(call, isa):
+        return "winograd"
     if "winograd" not in without and _is_seven_bit(call, flow):
         return "seven_bit"
     return "expectation" if "fusion" not in without and _is_expectation(call, flow) else "dense"

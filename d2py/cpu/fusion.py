@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tvm import relax
 
 from d2py.cpu.families import Family, family_of, is_widening, reads
+from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.elementwise import is_selection
 from d2py.graph.ir import Dataflow, shape_of
 
@@ -27,7 +28,7 @@ class Group:
         return self.result if self.anchor is None else self.anchor
 
 
-def fuse(flow: Dataflow, without: Collection[str] = ()) -> list[Group]:
+def fuse(flow: Dataflow, isa: InstructionSet, without: Collection[str]) -> list[Group]:
     """Groups the lines of a function, in an order in which they can run.
 
     Going backwards, a line joins its readers' group if they are all in that one group, and take
@@ -37,7 +38,7 @@ def fuse(flow: Dataflow, without: Collection[str] = ()) -> list[Group]:
     readers: dict[relax.Expr, list[Group]] = defaultdict(list)  # that could compute it on the fly
     in_memory = set(flow.outputs)
     for var, call in reversed(flow.values.items()):
-        family, hosts = family_of(call, flow, without), list(dict.fromkeys(readers[var]))
+        family, hosts = family_of(call, flow, isa, without), list(dict.fromkeys(readers[var]))
         is_shared = family == "pointwise" and (is_widening(call) or is_selection(call))
         if not is_shared and hosts and (len(hosts) > 1 or not _can_join(hosts[0], var, family)):
             in_memory.add(var)

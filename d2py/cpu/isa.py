@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tvm
 from tvm.target.codegen import llvm_cpu_has_features, llvm_get_cpu_archlist, llvm_get_system_triple
 
-from d2py.cpu.dot import Dot, instruction, neon_pairs, plain_pairs, widening, x86_pairs
+from d2py.cpu.dot import Dot, Pairs, instruction, neon_pairs, plain_pairs, widening, x86_pairs
 from d2py.errors import InputError
 from d2py.runtime.host import CPU, host_cpu
 
@@ -23,6 +23,7 @@ class InstructionSet:
     dot: Dot
     dot_registers: int = 1  # how many registers each operand of `dot` fills
     dot_pixels: str = "uint8"  # its weights are always int8
+    pairs: Pairs | None = None  # where 16-bit products cost no more than 8-bit ones
     triple: str = ""
 
     @property
@@ -49,8 +50,8 @@ _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _VNNI512 = instruction("llvm.x86.avx512.vpdpbusd.512")
 _VNNI256 = instruction("llvm.x86.avx512.vpdpbusd.256")
-_MADD512 = widening(x86_pairs("llvm.x86.avx512.pmaddw.d.512"))
-_MADD256 = widening(x86_pairs("llvm.x86.avx2.pmadd.wd"))
+_MADD512 = x86_pairs("llvm.x86.avx512.pmaddw.d.512")
+_MADD256 = x86_pairs("llvm.x86.avx2.pmadd.wd")
 _SDOT = instruction("llvm.aarch64.neon.sdot")
 
 #: Best first.
@@ -58,9 +59,9 @@ INSTRUCTION_SETS = {
     row.name: row
     for row in (
         InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512),
-        InstructionSet("avx512", "x86_64", _AVX512, 16, 32, _MADD512, dot_registers=2),
+        InstructionSet("avx512", "x86_64", _AVX512, 16, 32, widening(_MADD512), 2, pairs=_MADD512),
         InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256),
-        InstructionSet("avx2", "x86_64", _AVX2, 8, 16, _MADD256, dot_registers=2),
+        InstructionSet("avx2", "x86_64", _AVX2, 8, 16, widening(_MADD256), 2, pairs=_MADD256),
         InstructionSet("neon-dot", "aarch64", ("neon", "dotprod"), 4, 32, _SDOT, dot_pixels="int8"),
         InstructionSet("neon", "aarch64", ("neon",), 4, 32, widening(neon_pairs), dot_registers=2),
         InstructionSet("generic", "", (), 4, 16, widening(plain_pairs), dot_registers=2),

@@ -25,9 +25,10 @@ class Placement:
         self.moves = {group.result for group in groups if group.family == "move"}
         self.images: dict[relax.Expr, Halo] = {}  # what convolutions read, and how far around it
         for group in groups:
-            if group.family in ("dense", "seven_bit", "window"):
+            if group.family in ("dense", "winograd", "seven_bit", "window"):
                 call = flow.value(group.anchor)
-                padding = ints(call.attrs.padding) if group.family == "dense" else NO_HALO
+                is_padded = group.family in ("dense", "winograd")  # the others mask the border
+                padding = ints(call.attrs.padding) if is_padded else NO_HALO
                 self._require(reads(call, group.family, flow)[0], padding)
         for group in reversed(groups):  # a slice of channels shares its border with the whole
             call = flow.value(group.result)

@@ -55,17 +55,18 @@ class Schedule:
     def __init__(
         self, main: relax.Function, isa: InstructionSet, threads: int, without: Collection[str]
     ) -> None:
-        self.flow, self.isa, self.threads, self.without = Dataflow(main), isa, threads, without
+        self.flow, self.isa, self.threads = Dataflow(main), isa, threads
         self.steps: list[Step] = []
         self.tensors: dict[relax.Expr, Storage] = {}  # variables that are a whole tensor to TVM
         self._borrowed: set[Storage] = set()  # the storages of inputs and of generic results
         self.group: Any = None  # the one being scheduled
         self.views = {param: View.whole(self._tensor(param)) for param in main.params}
-        groups = fuse(self.flow, without)
+        groups = fuse(self.flow, isa, without)
         self.placement = Placement(self.flow, groups, "placement" not in without)
         self.outputs: dict[int, Storage] = {}
         generators: dict[Family, Callable[[relax.Call], None]] = {
             "dense": self._dense,
+            "winograd": self._winograd,
             "seven_bit": self._seven_bit,
             "window": self._window,
             "matmul": self._matmul,
@@ -93,18 +94,18 @@ class Schedule:
     def _dense(self, call: relax.Call) -> None:
         data, zero = layer_data(call, self.flow)
         slide, integer = sliding(call), dtype_of(data) in BYTES
-        image = self.view(data)
+        image, weights = self.view(data), self._weights(call.args[1], (2, 3, 1, 0))
         if integer or any(slide.padding) or image.size > 1 << 16:
             image = self._arranged(image, CHANNELS_LAST, slide.padding, in_arena=integer)
-        weights, epilogue = self._weights(call.args[1], (2, 3, 1, 0)), self._epilogue(CHANNELS_LAST)
-        may_transform = slide.is_plain and "winograd" not in self.without
-        if may_transform and winograd.pays_off(self.isa, image, weights, epilogue):
-            image = self._arranged(image, CHANNELS_LAST, slide.padding)
-            with self._kernel("winograd", image, weights, epilogue) as k:
-                winograd.convolution(k, image, weights, slide.padding, epilogue)
-        else:
-            with self._kernel("conv", image, weights, epilogue) as k:
-                dense.convolution(k, image, weights, zero, slide, epilogue)
+        with self._kernel("conv", image, weights, epilogue := self._epilogue(CHANNELS_LAST)) as k:
+            dense.convolution(k, image, weights, zero, slide, epilogue)
+
+    def _winograd(self, call: relax.Call) -> None:
+        (data, zero), padding = layer_data(call, self.flow), sliding(call).padding
+        image = self._arranged(self.view(data), CHANNELS_LAST, padding, dtype_of(data) in BYTES)
+        weights, epilogue = self.view(call.args[1]), self._epilogue(CHANNELS_LAST)
+        with self._kernel("winograd", image, weights, epilogue) as k:
+            winograd.convolution(k, image, weights, zero, padding, epilogue)
 
     def _seven_bit(self, call: relax.Call) -> None:
         image, weights = map(self.view, reads(call, "seven_bit", self.flow))

@@ -149,7 +149,8 @@ def test_a_notebook_names_a_linked_page_by_its_title(tmp_path):
 
 def test_a_notebook_holds_the_source_that_its_page_includes(tmp_path):
     (tmp_path / "code.py").write_text("def first():\n    pass\n\n\ndef second():\n    return 2\n")
-    text = "```{literalinclude} /code.py\n:pyobject: second\n:dedent: 4\n```\n\n```{warning}\nMind it.\n```"
+    text = "```{literalinclude} /code.py\n:pyobject: second\n:dedent: 4\n```\n\n"
+    text += "```{warning}\nMind it.\n```"
     assert standalone(pages.read(text, tmp_path), tmp_path, "doc/page").cells[0].source == (
         "From `code.py`:\n\n```python\ndef second():\n    return 2\n```\n\n> **Warning.** Mind it."
     )

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tvm.relax import op
 
 import d2py
-from d2py.cpu import plan
+from d2py.cpu import INSTRUCTION_SETS, plan
 from d2py.graph.ir import const
 from tests.cpu.support import (
     RUNNABLE,
@@ -72,9 +72,32 @@ def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threa
     columns = np.array([[127, 0, -127], [42, 43, 42], [-42, 43, -42], [0, -127, 0], [5, -9, 2]])
     w = columns[rng.integers(0, 5, (channels, image[1], 3))].transpose(0, 1, 3, 2).astype("int8")
     body = partial(seven_bit_convolution, zero=zero, w=w, padding=padding)
-    assert [s.kernel for s in plan(module(body, x)) if s.multiply_adds] == ["winograd_int8"]
+    assert "winograd_int8" in [step.kernel for step in plan(module(body, x), "generic")]
     expected = reference_convolution(np.minimum(x, 127) - zero.astype(int), w, padding=padding)
     np.testing.assert_array_equal(run(body, x, target=target, threads=threads), expected)
+
+
+@pytest.mark.parametrize("target", [name for name in RUNNABLE if INSTRUCTION_SETS[name].pairs])
+@settings(max_examples=10)
+@given(
+    st.tuples(st.integers(1, 2), st.integers(24, 70), st.integers(14, 21), st.integers(14, 21)),
+    st.sampled_from([24, 33, 90, 600]),
+    st.tuples(*[st.integers(0, 2)] * 4),
+    byte_types,
+    threads,
+    generators,
+)
+def test_winograd_on_sixteen_bits_is_exact(target, image, channels, padding, dtype, threads, rng):
+    x, w = random_bytes(rng, image, dtype), random_bytes(rng, (channels, image[1], 3, 3), "int8")
+    zero = random_bytes(rng, (1, image[1], 1, 1), dtype).astype("int32")
+
+    def body(x):
+        shifted = op.subtract(op.astype(x, "int32"), const(zero))
+        return op.nn.conv2d(shifted, const(w), padding=padding, out_dtype="int32")
+
+    assert "winograd_int8" in [step.kernel for step in plan(module(body, x), target)]
+    actual = run(body, x, target=target, threads=threads)
+    np.testing.assert_array_equal(actual, reference_convolution(x - zero, w, padding=padding))
 
 
 @pytest.mark.parametrize(("weight", "zero"), [(43, 0), (1, 128)])

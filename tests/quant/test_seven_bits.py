@@ -22,6 +22,10 @@ def deep(net, x):
 FLOAT = module(deep)
 
 
+def on_winograd(mod):
+    return [step.layer for step in plan(mod, "avx512-vnni") if step.kernel == "winograd_int8"]
+
+
 @pytest.fixture(scope="module")
 def quantized():
     return d2py.quantize(FLOAT, samples(40))
@@ -30,7 +34,7 @@ def quantized():
 def test_only_the_layer_that_can_spare_a_bit_gives_it_up(quantized):
     report = quant.report(quantized)
     assert report.seven_bit == ["conv4"] and repr(report).count("from 7 bits") == 1
-    assert [step.layer for step in plan(quantized) if step.kernel == "winograd_int8"] == ["conv4"]
+    assert on_winograd(quantized) == ["conv4"]
     whole = d2py.quantize(FLOAT, samples(40), seven_bit=False)
     assert not calls(whole, "clip")
     expected = outputs(stock(FLOAT))
@@ -55,7 +59,7 @@ def test_other_steps_take_the_module(quantized, tmp_path):
         lambda x: (net(torch.tensor(x)).detach().numpy(),),
     ):
         assert snr(outputs(model), expected) > 35
-    assert any(step.kernel == "winograd_int8" for step in plan(d2py.load(path)))
+    assert len(on_winograd(d2py.load(path))) == 1
     assert "conv4" in repr(d2py.compare(quantized, FLOAT, next(samples(1))))
 
 
@@ -80,5 +84,5 @@ def test_every_suited_layer_can_run_on_seven_bits(options):
     suited = [layer for layer in first.layers if first.name(layer) in ("conv1", "conv4")]
     narrowed = quant.Plan(first.mod, first.options, seven_bit=suited)
     qmod = quant.realize(narrowed, quant.choose_scales(narrowed, calibration), calibration)
-    assert sum(step.kernel == "winograd_int8" for step in plan(qmod)) == 2
+    assert on_winograd(qmod) == ["conv1", "conv4"]
     assert snr(outputs(d2py.build(qmod)), outputs(stock(FLOAT))) > 20

@@ -109,10 +109,10 @@ class Kernel:
         """Mutable vectors. LLVM keeps them in registers as long as constants index them."""
         return self._on_the_stack(count, vector_type(element, lanes), name)
 
-    def scratch(self, shape: tuple[int, ...]) -> View:
-        """Floats that belong to one task."""
-        storage = Storage(shape, "float32")
-        self._flat[storage] = self._on_the_stack(math.prod(shape), "float32", "scratch")
+    def scratch(self, shape: tuple[int, ...], dtype: str) -> View:
+        """A tensor that belongs to one task."""
+        storage = Storage(shape, dtype)
+        self._flat[storage] = self._on_the_stack(math.prod(shape), dtype, "scratch")
         return View.whole(storage)
 
     def _on_the_stack(self, count: int, dtype: str, name: str) -> tirx.Buffer:

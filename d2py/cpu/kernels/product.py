@@ -18,7 +18,7 @@ from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, like, pick, splat,
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import View
 
-WORD = 4  # bytes that an 8-bit dot product takes from each pixel at once
+WORD = 4  # bytes that one step takes from each pixel: a float, or several integers
 
 
 class Corner(NamedTuple):
@@ -38,8 +38,8 @@ class Product:
         self.k, self.data, self.integer = k, data, data.dtype != "float32"
         *self.outer, rows, columns, channels = first.shape
         *steps, last = data.shape[len(self.outer) + 2 :]
-        self.steps = [*steps, tiles(last, WORD) if self.integer else last]
-        registers, lanes = k.isa.dot_registers if self.integer else 1, k.isa.lanes
+        self.steps = [*steps, tiles(last, WORD // data.storage.itemsize)]
+        registers, lanes = k.isa.dot_registers if data.storage.itemsize == 1 else 1, k.isa.lanes
         sizes = math.prod(self.steps), math.prod(self.outer), registers
         self.work = tiling.Work(rows, columns, channels, *sizes)
         self.tile = tiling.best_tile(self.work, k.isa, k.threads)
@@ -135,21 +135,23 @@ def starting_sums(k: Kernel, data: View, weights: View, zero: np.ndarray, rank: 
     """
     first = np.zeros(weights.shape[-1], "float32")
     if data.dtype != "float32":
-        flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min
+        is_byte = data.storage.itemsize == 1
+        flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min if is_byte else 0
         products = (zero.astype("int32") + flip)[..., None] * weights.array()
         first = -products.sum(tuple(range(rank, len(data.shape))), "int32")
     return View.of(first).broadcast((*data.shape[:rank], weights.shape[-1]))
 
 
 def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weights: Expr) -> Expr:
-    """One step: a pixel's next channel, or its next four bytes, times a vector of weights."""
-    lanes = lanes_of(total)
+    """One step: a pixel's next word times a vector of weights."""
+    lanes, count = lanes_of(total), WORD // data.storage.itemsize
+    word = k.read(data, k.address(data, [*index[:-1], index[-1] * count]), count)
     if data.dtype == "float32":
-        return splat(k.load(data, index), lanes) * weights[0] + total
-    word = tirx.reinterpret(
-        "int32", k.read(data, k.address(data, [*index[:-1], index[-1] * WORD]), WORD)
-    )
-    pixel = splat(word, lanes)
+        return splat(word, lanes) * weights[0] + total
+    pixel = splat(tirx.reinterpret("int32", word), lanes)
+    if data.dtype == "int16" and k.isa.pairs:
+        halves = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (pixel, *weights))
+        return total + k.isa.pairs(f"int32x{lanes}", *halves)
     if data.dtype != k.isa.dot_pixels:  # flipping the top bit moves a byte's range by 128
         pixel = pixel ^ like(pixel, -0x7F7F7F80)
     return k.isa.dot(total, pixel, *weights)
@@ -157,16 +159,16 @@ def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weigh
 
 def _packed(weights: View, blocks: int, vectors: int, lanes: int, registers: int = 1) -> View:
     """Weights in the order in which the kernel reads them: by block of output channels, then by
-    tap. Four 8-bit taps make one 32-bit word, or two if the dot product wants them widened."""
+    tap. Narrow taps share a 32-bit word, or two if the dot product wants them widened."""
     array, channels = weights.array(), weights.shape[-1]
     starts = np.minimum(np.arange(blocks * vectors) * lanes, max(channels - lanes, 0))
     array = array.take((starts[:, None] + np.arange(lanes)).reshape(blocks, -1), -1, mode="clip")
     array, shape = np.moveaxis(array, -2, 0), [blocks, *weights.shape[:-1]]
-    if array.dtype == "int8":
+    if (count := WORD // array.itemsize) > 1:
         *outer, taps, _ = array.shape
-        shape[-1] = tiles(taps, WORD)
-        array = np.pad(array, [(0, 0)] * len(outer) + [(0, -taps % WORD), (0, 0)])
-        array = array.reshape(-1, WORD // registers, registers, vectors, lanes)
-        array = array.transpose(0, 3, 2, 4, 1).astype(f"int{8 * registers}", order="C")
+        shape[-1] = tiles(taps, count)
+        array = np.pad(array, [(0, 0)] * len(outer) + [(0, -taps % count), (0, 0)])
+        array = array.reshape(-1, count // registers, registers, vectors, lanes)
+        array = array.transpose(0, 3, 2, 4, 1).astype(f"int{32 // count * registers}", order="C")
         array = array.view("int32").reshape(*outer, shape[-1], -1)
     return View.of(array).broadcast([*shape, array.shape[-1]])

@@ -1,25 +1,30 @@
-"""Winograd's F(2x2, 3x3): a float 3x3 convolution with 16 multiplications in place of 36.
+"""Winograd's F(2x2, 3x3): a 3x3 convolution with 16 multiplications in place of 36.
 
 Each 4x4 patch of the input is transformed, multiplied position by position with transformed
 weights, and transformed back into 2x2 outputs. The multiplying is 16 matmuls for the dense kernel.
 Larger patches would save more, but lose about a decimal digit.
+
+Bytes are transformed into 16 bits, which is exact. That pays on a CPU without an 8-bit dot product.
 """
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from tvm import tirx
+from tvm import relax, tirx
 from tvm.tirx import Expr
 
+from d2py.cpu.decompose import sliding
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, tiling
-from d2py.cpu.kernels.builder import Index, Kernel, index_of, tile_start, tiles
+from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Computed, Formula
 from d2py.cpu.views import CHANNELS_LAST, Halo, View
+from d2py.graph.ir import dtype_of, is_constant, shape_of
 
 WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 LOCAL_BYTES = 160 << 10  # of scratch on a thread's stack
 SHARED_BYTES = 4 << 20  # of scratch in the arena
+EXACT_DEPTH = 2**31 // (4 * 9 * 255 * 128)  # input channels whose fourfold sums fit 32 bits
 
 
 def _forward(d: Sequence[Expr]) -> list[Expr]:
@@ -30,26 +35,36 @@ def _backward(m: Sequence[Expr]) -> list[Expr]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
 
 
-def pays_off(isa: InstructionSet, image: View, weights: View, epilogue: Formula) -> bool:
+def pays_off(call: relax.Call, isa: InstructionSet) -> bool:
     """With few channels the transforms outweigh the saving; with few patches, the time to read
     weights that are 16/9 as large does."""
-    n, channels, rows, columns = epilogue.shape
-    fits = weights.is_constant and weights.shape[1:] == (image.shape[1], 3, 3)
-    wide = min(channels, image.shape[1]) >= isa.lanes and channels + image.shape[1] >= 48
+    (n, channels, rows, columns), depth = shape_of(call), shape_of(call.args[0])[1]
+    if dtype_of(call) != "float32" and not (isa.pairs and depth <= EXACT_DEPTH):
+        return False
+    fits = is_constant(call.args[1]) and shape_of(call.args[1])[1:] == (depth, 3, 3)
+    wide = min(channels, depth) >= isa.lanes and channels + depth >= 48
     large = min(rows, columns) >= 2 and n * (rows // 2) * (columns // 2) >= 32
-    return image.dtype == "float32" and fits and wide and large
+    return sliding(call).is_plain and fits and wide and large
 
 
-def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: Formula) -> None:
+def convolution(
+    k: Kernel, image: View, weights: View, zero: np.ndarray, padding: Halo, epilogue: Formula
+) -> None:
     """For stride and dilation 1. `image` has room for the padding around it."""
-    dense.fill_padding(k, image, padding, np.zeros(image.shape[1]))
+    dense.fill_padding(k, image, padding, zero)
     image, epilogue = image.padded(padding).permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
-    taps = np.broadcast_to(weights.array(), weights.shape)
-    taps = WEIGHT_TRANSFORM @ taps @ WEIGHT_TRANSFORM.T
-    matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype("float32"))
+    integer = image.dtype != "float32"
+    factor, total = ("int16", "int32") if integer else ("float32", "float32")
+    transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
+    taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
+    matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype(factor))
+    width = min(lanes * 4 // matrices.storage.itemsize, depth)  # of the transformed pixels' vectors
     down, across = tiles(rows, 2), tiles(columns, 2)
-    patches, patch_bytes = n * down * across, 16 * 4 * (depth + channels)
+    patches, patch_bytes = (
+        n * down * across,
+        16 * (matrices.storage.itemsize * depth + 4 * channels),
+    )
 
     # While all the weights fit a core's cache, each thread takes a few patches through all three
     # stages. Otherwise the threads share each stage, and so the weights.
@@ -57,7 +72,7 @@ def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: 
     if is_local:
 
         def cycles(count: int) -> float:
-            work = tiling.Work(1, count, channels, depth, 16, 1)
+            work = tiling.Work(1, count, channels, depth * matrices.storage.itemsize // 4, 16, 1)
             one_batch = tiling.cycles(tiling.best_tile(work, k.isa, 1), work, k.isa, 1)
             return tiles(tiles(patches, count), k.threads) * (one_batch + count * patch_bytes / 32)
 
@@ -68,7 +83,8 @@ def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: 
 
     with k.tasks([tiles(patches, count)], cycles(count) if is_local else 0) as (batch,):
         first = k.let(tile_start(batch, count, patches), "first")
-        inputs, products = (_scratch(k, count, size, is_local) for size in (depth, channels))
+        inputs = _scratch(k, count, depth, factor, is_local)
+        products = _scratch(k, count, channels, total, is_local)
 
         def corner(patch: Index) -> tuple[Index, Index, Index]:
             line = k.let(tirx.truncdiv(index_of(first + patch), across))
@@ -79,13 +95,16 @@ def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: 
             i, top, left = corner(patch)
             y = k.let(tirx.min(top, rows - 2), "y")
             x = k.let(tirx.min(left, columns - 2), "x")
-            with k.loop(tiles(depth, lanes), "vector") as vector:
-                channel = k.let(tile_start(vector, lanes, depth))
-                pixels = [k.load(image, [i, y + r, x + c, channel], lanes) for r, c in _GRID]
+            with k.loop(tiles(depth, width), "vector") as vector:
+                channel = k.let(tile_start(vector, width, depth))
+                pixels = [k.load(image, [i, y + r, x + c, channel], width) for r, c in _GRID]
+                if integer:
+                    blank = k.let(k.load(View.of(zero.astype(factor)), [channel], width))
+                    pixels = [cast(pixel, factor) - blank for pixel in pixels]
                 for position, value in enumerate(_both_axes(k, _forward, pixels)):
                     k.store(inputs, [position, patch, channel], value)
 
-        as_it_is = Formula(products.shape, [Computed("float32")], [], [products])
+        as_it_is = Formula(products.shape, [Computed(total)], [], [products])
         dense.matmul(k, inputs, matrices, np.zeros(depth), as_it_is)
 
         with k.tasks([count], count * channels * 2) as (patch,):
@@ -103,6 +122,7 @@ def convolution(k: Kernel, image: View, weights: View, padding: Halo, epilogue: 
                     # not write their common pixels: the result would depend on who came last.
                     fresh = [y + r >= top] * (rows % 2) + [x + c >= left] * (columns % 2)
                     with k.when(tirx.all(tirx.const(True), *fresh)):
+                        value = k.let(value >> like(value, 2)) if integer else value
                         epilogue.store(k, [i, y + r, x + c, channel], value)
 
 
@@ -119,12 +139,9 @@ def _both_axes(
     return [k.let(value) for line in zip(*columns, strict=True) for value in line]
 
 
-def _scratch(k: Kernel, patches: int, channels: int, is_local: bool) -> View:
+def _scratch(k: Kernel, patches: int, channels: int, dtype: str, is_local: bool) -> View:
     """16 matrices, a cache line apart, or they would all compete for the same sets of the cache."""
     size = patches * channels
-    spaced = (
-        k.scratch((16, size + 16))
-        if is_local
-        else View.allocate((16, size + 16), "float32", (0, 1))
-    )
+    shape = 16, size + 64 // np.dtype(dtype).itemsize
+    spaced = k.scratch(shape, dtype) if is_local else View.allocate(shape, dtype, (0, 1))
     return spaced.slice(1, 0, size).reshape((16, patches, channels))

@@ -11,11 +11,12 @@ import math
 import numpy as np
 from tvm import relax, tirx
 
+from d2py.cpu.decompose import sliding
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
 from d2py.cpu.views import CHANNELS_LAST, Halo, View
-from d2py.graph.ir import ints, op_name, shape_of
+from d2py.graph.ir import op_name, shape_of
 
 TOP = 127  # the largest pixel
 WEIGHT_TRANSFORM = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]], "int8")
@@ -26,8 +27,8 @@ def suits(call: relax.Call) -> bool:
     """Whether this is a layer that the algorithm makes faster."""
     if op_name(call) != "nn.conv2d":
         return False
-    attrs, (_, depth, *size) = call.attrs, shape_of(call.args[1])
-    is_plain = ints(attrs.strides) == ints(attrs.dilation) == (1, 1) and attrs.groups == 1
+    _, depth, *size = shape_of(call.args[1])
+    is_plain = sliding(call).is_plain and call.attrs.groups == 1
     return is_plain and size == [3, 3] and depth >= LEAST_DEPTH and shape_of(call)[2] >= 4
 
 
