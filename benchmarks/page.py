@@ -1,5 +1,6 @@
 """The tables and the plot that the book's speed page includes, drawn from the result files."""
 
+import re
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -48,7 +49,8 @@ def _reports(folder: Path) -> dict[str, Report]:
 
 
 def _table(rows: list[Row]) -> str:
-    return tabulate(rows, "keys", "github", disable_numparse=True)
+    table = tabulate(rows, "keys", "github", disable_numparse=True)
+    return re.sub(r"(?<=\d) (ms|MB|s)\b", "\N{NO-BREAK SPACE}\\1", table)  # a unit stays on its line
 
 
 def _setting(report: Report) -> str:

@@ -71,6 +71,7 @@ def standalone(page: NotebookNode, root: Path, name: str) -> NotebookNode:
         if cell.cell_type == "markdown":
             cell.source = _BARE_LINK.sub(lambda to: f"*{_title(root, name, to[1])}*", cell.source)
             cell.source = re.sub(r"\{(?:doc|term|ref)\}`([^`<]+?)( <.*?>)?`", r"*\1*", cell.source)
+            cell.source = re.sub(r"(?m)\{py:\w+\}|^\([\w-]+\)=$", "", cell.source)
             cell.source = _DIRECTIVE.sub(lambda found: _plain_markdown(root, found), cell.source)
     notebook.cells.append(nbformat.v4.new_markdown_cell(_HOW_TO_RUN))
     for key in ("source_map", "jupytext", "file_format"):

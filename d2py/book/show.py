@@ -62,9 +62,11 @@ def table(rows: Iterable[Sequence[Any]], header: Sequence[str]) -> None:
 
     def line(tag: str, row: Sequence[str]) -> str:
         sides = ("right" if right else "left" for right in numeric)
+        # A layer's name may break at a slash, rather than push a column off a phone's screen.
+        breakable = (re.sub(r"(?<=\w)/", "<wbr>/", html.escape(cell)) for cell in row)
         parts = (
-            f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
-            for cell, side in zip(row, sides, strict=True)
+            f'<{tag} style="text-align:{side}">{cell}</{tag}>'
+            for cell, side in zip(breakable, sides, strict=True)
         )
         return f"<tr>{''.join(parts)}</tr>"
 
