@@ -59,12 +59,9 @@ def convolution(
     transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
     taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
     matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype(factor))
-    width = min(lanes * 4 // matrices.storage.itemsize, depth)  # of the transformed pixels' vectors
-    down, across = tiles(rows, 2), tiles(columns, 2)
-    patches, patch_bytes = (
-        n * down * across,
-        16 * (matrices.storage.itemsize * depth + 4 * channels),
-    )
+    a_word = 4 // matrices.storage.itemsize  # how many factors share 32 bits
+    width, down, across = min(lanes * a_word, depth), tiles(rows, 2), tiles(columns, 2)
+    patches, patch_bytes = n * down * across, 16 * 4 * (depth // a_word + channels)
 
     # While all the weights fit a core's cache, each thread takes a few patches through all three
     # stages. Otherwise the threads share each stage, and so the weights.
@@ -72,7 +69,7 @@ def convolution(
     if is_local:
 
         def cycles(count: int) -> float:
-            work = tiling.Work(1, count, channels, depth * matrices.storage.itemsize // 4, 16, 1)
+            work = tiling.Work(1, count, channels, depth // a_word, 16, 1)
             one_batch = tiling.cycles(tiling.best_tile(work, k.isa, 1), work, k.isa, 1)
             return tiles(tiles(patches, count), k.threads) * (one_batch + count * patch_bytes / 32)
 
