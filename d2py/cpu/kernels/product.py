@@ -98,7 +98,7 @@ class Product:
             k.loop(tile.columns, "c", ForKind.UNROLLED) as c,
             k.loop(tile.vectors, "v", ForKind.UNROLLED) as v,
         ):
-            yield r, c, v, (r * tile.columns + c) * tile.vectors + v
+            yield r, c, v, self._slot(r, c, v)
 
     @contextmanager
     def results(
@@ -114,7 +114,10 @@ class Product:
                 k.loop(tile.columns, "c", ForKind.UNROLLED) as c,
             ):
                 position = [*at.outer, at.top + r, at.left + c, channel]
-                yield epilogue, position, (r * tile.columns + c) * tile.vectors + v
+                yield epilogue, position, self._slot(r, c, v)
+
+    def _slot(self, row: Index, column: Index, vector: Index) -> Index:
+        return (row * self.tile.columns + column) * self.tile.vectors + vector
 
     def channel(self, at: Corner, vector: Index) -> Index:
         """The first output channel in one of the tile's vectors."""
