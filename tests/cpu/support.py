@@ -14,6 +14,7 @@ RUNNABLE = [
 ]
 targets = st.sampled_from(RUNNABLE)
 threads = st.integers(1, 3)
+small_paddings = st.tuples(*[st.integers(0, 2)] * 4)
 generators = st.integers(0, 2**16).map(np.random.default_rng)
 
 

@@ -18,6 +18,7 @@ from tests.cpu.support import (
     normal,
     reference_convolution,
     run,
+    small_paddings,
     targets,
     threads,
 )
@@ -219,7 +220,7 @@ def test_functions_over_their_whole_range(ours, theirs, floor, target):
 @given(
     st.tuples(st.integers(1, 2), st.integers(24, 140), st.integers(14, 25), st.integers(14, 25)),
     st.integers(24, 140),
-    st.tuples(*[st.integers(0, 2)] * 4),
+    small_paddings,
     targets,
     threads,
     generators,

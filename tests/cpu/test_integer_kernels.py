@@ -19,6 +19,7 @@ from tests.cpu.support import (
     normal,
     reference_convolution,
     run,
+    small_paddings,
     targets,
     threads,
 )
@@ -59,7 +60,7 @@ def seven_bit_convolution(x, zero, w, padding=1):
 @given(
     st.tuples(st.integers(1, 2), st.integers(32, 70), st.integers(6, 15), st.integers(3, 20)),
     st.integers(1, 90),
-    st.tuples(*[st.integers(0, 2)] * 4),
+    small_paddings,
     threads,
     generators,
 )
@@ -82,7 +83,7 @@ def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threa
 @given(
     st.tuples(st.integers(1, 2), st.integers(24, 70), st.integers(14, 21), st.integers(14, 21)),
     st.sampled_from([24, 33, 90, 600]),
-    st.tuples(*[st.integers(0, 2)] * 4),
+    small_paddings,
     byte_types,
     threads,
     generators,
