@@ -50,9 +50,8 @@ def _reports(folder: Path) -> dict[str, Report]:
 
 def _table(rows: list[Row]) -> str:
     table = tabulate(rows, "keys", "github", disable_numparse=True)
-    return re.sub(
-        r"(?<=\d) (ms|MB|s)\b", "\N{NO-BREAK SPACE}\\1", table
-    )  # a unit stays on its line
+    # A unit stays on its number's line.
+    return re.sub(r"(?<=\d) (ms|MB|s)\b", "\N{NO-BREAK SPACE}\\1", table)
 
 
 def _setting(report: Report) -> str:
