@@ -4,6 +4,7 @@ It seeds the random generators, gives stock TVM every usable core, names one fol
 files, and keeps other packages from reporting home or installing things.
 """
 
+import gc
 import os
 import random
 import re
@@ -39,6 +40,8 @@ def _seed() -> None:
 
 
 _check_tvm()
+# By default, Python looks for garbage so often that it takes a quarter of the big imports' time.
+gc.set_threshold(50_000)
 SCRATCH.mkdir(parents=True, exist_ok=True)
 _cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 os.environ.setdefault("TVM_NUM_THREADS", str(_cores))  # TVM's default is half of them
