@@ -33,17 +33,16 @@ def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
     """Our kernels are flat and vectorized already, so nearly all of TVM's TIR passes can go.
     So can their checks of each argument: `main` checks the inputs, and allocates the rest."""
     transform = tirx.transform
-    passes = [
-        _hide_floats,
-        transform.UnrollLoop(),
-        transform.MakePackedAPI(),
-        transform.SkipAssert(),
-    ]
-    finishing = (
-        compilation_pipeline.finalize_host_passes,
-        compilation_pipeline.finalize_device_passes,
+    packing = tvm.transform.Sequential(
+        [_hide_floats, transform.MakePackedAPI(), transform.SkipAssert()]
     )
-    return tvm.transform.Sequential(passes), *finishing
+
+    def finish() -> tvm.transform.Pass:
+        # Unrolling comes last, so that the other passes see a tile's body only once.
+        lowering = compilation_pipeline.finalize_host_passes()
+        return tvm.transform.Sequential([lowering, transform.UnrollLoop()])
+
+    return packing, finish, compilation_pipeline.finalize_device_passes
 
 
 tirx.register_tir_pipeline("d2py", _kernel_pipeline)
