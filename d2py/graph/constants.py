@@ -36,6 +36,7 @@ def dequantized(call: relax.Call) -> np.ndarray:
     return np.asarray(real, dtype_of(call))
 
 
+RESHAPES = ("flatten", "squeeze", "expand_dims", "reshape")
 # What weights commonly go through. TVM can fold any operator, but runs LLVM for each call.
 IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": lambda call, a, b: a + b,
@@ -46,7 +47,7 @@ IN_NUMPY: dict[str, Callable[..., Any]] = {
     "sqrt": lambda call, x: np.sqrt(x),
     "rsqrt": lambda call, x: 1 / np.sqrt(x),
     "astype": lambda call, x: x,
-    "reshape": lambda call, x: x.reshape(shape_of(call)),
+    **dict.fromkeys(RESHAPES, lambda call, x: x.reshape(shape_of(call))),
     "permute_dims": lambda call, x: x.transpose(permutation(call)),
     "broadcast_to": lambda call, x: np.broadcast_to(x, shape_of(call)),
     "full": lambda call, x: np.broadcast_to(x, shape_of(call)),

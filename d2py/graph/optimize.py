@@ -21,7 +21,7 @@ RULES: Table = [
     (["nn.batch_norm"], canonical.batch_norm),
     (["nn.dropout"], canonical.dropout),
     (["astype", "broadcast_to", "concat"], canonical.unchanged),
-    (["flatten", "squeeze", "expand_dims", "reshape"], canonical.one_reshape),
+    (constants.RESHAPES, canonical.one_reshape),
     (["permute_dims"], constants.permute_integers),
     (["permute_dims"], canonical.one_permutation),
     (["nn.adaptive_avg_pool2d", "nn.avg_pool2d", "mean"], canonical.global_pool),
