@@ -87,7 +87,7 @@ class Plan:
         roots = {root for var in wanted for root in self.roots(var)} - self.keep.keys()
         self.rounded = [var for var in self.order if var in roots]
         self.seven_bit = [layer for layer in self.int8_layers if layer in seven_bit]
-        self.narrowed = {root for v in self.seven_bit for root in self.roots(self.data(v)[0])}
+        self.narrowed = self.read_by(self.seven_bit)
         self.moved: dict[relax.Var, list[relax.Var]] = {}
         for var in flow.values:
             sources = self.sources(var)
@@ -112,6 +112,10 @@ class Plan:
         """The operands of a line that are not constant."""
         value = self.flow.values.get(var)
         return [] if value is None else [x for x in operands(value) if not is_constant(x)]
+
+    def read_by(self, layers: Iterable[relax.Var]) -> set[relax.Var]:
+        """The tensors whose integers these layers take as their input."""
+        return {root for layer in layers for root in self.roots(self.data(layer)[0])}
 
     def axis(self, var: relax.Var) -> int:
         """A tensor's channel axis: the last where a matmul sums over that, and otherwise 1."""

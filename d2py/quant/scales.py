@@ -59,7 +59,7 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
                 'calibrate_mode="global_scale" guesses the ranges.'
             )
         else:
-            grids[var] = _grid(plan, var, calibration.statistics[var])
+            grids[var] = tensor_grid(plan, var, calibration.statistics[var])
     for var, sources in plan.moved.items():
         grids[var] = _moved(plan, var, [grids[source] for source in sources])
     return grids
@@ -90,7 +90,8 @@ def _divergence(counts: np.ndarray, end: int, levels: int = 128) -> float:
     return float(p @ np.log(p / q) / p.sum())
 
 
-def _grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
+def tensor_grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
+    """The grid for one of the tensors that `plan` rounds."""
     options, equalize = plan.options, plan.equalizes(var)
     shifts = equalize and options.align
     # An accelerator has no zero points, and a CPU has one for each channel only on axis 1.
@@ -146,7 +147,8 @@ def aligned(grid: Grid, seen: Statistics) -> Grid:
     Flat parts of a photo give a channel one value over and over. Its rounding error is then the
     same everywhere, and later layers add that up where they would average noise away.
     """
-    angles = seen.rows / grid.scale % 1 * (2 * np.pi)
+    steps = seen.rows / grid.scale
+    angles = (steps - np.floor(steps)) * (2 * np.pi)
     offset = np.arctan2(np.sin(angles).sum(0), np.cos(angles).sum(0)) / (2 * np.pi) * grid.scale
     offset += grid.offset
     before, after = (

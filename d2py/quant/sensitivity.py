@@ -11,7 +11,7 @@ from d2py.cpu.kernels import winograd_int8
 from d2py.graph.ir import is_constant, multiply_adds
 from d2py.quant.calibration import Calibration
 from d2py.quant.plan import Plan
-from d2py.quant.scales import Grid, choose_scales
+from d2py.quant.scales import Grid, choose_scales, tensor_grid
 from d2py.quant.weights import Weights
 
 Trial = Callable[[list[relax.Var]], float]
@@ -100,19 +100,22 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
     if not suited or plan.options.accelerator or not plan.options.calibrated:
         return plan
     trial, eight = _trial(plan, calibration), choose_scales(plan, calibration)
-    seven = choose_scales(Plan(plan.mod, plan.options, plan.keep, suited), calibration)
+    all_seven = Plan(plan.mod, plan.options, plan.keep, suited)
+    seven = {
+        var: tensor_grid(all_seven, var, calibration.statistics[var])
+        for var in all_seven.narrowed.intersection(plan.rounded)
+    }
     # All the layers are tried at once, and a group that costs too much is tried again in halves.
-    snr, groups = decibels(trial(eight, plan.rounded)), [suited]
+    snr, groups, chosen = decibels(trial(eight, plan.rounded)), [suited], plan.seven_bit
     while groups:
         group = groups.pop()
         share = sum(map(work.__getitem__, group)) / sum(work.values())
-        tried = Plan(plan.mod, plan.options, plan.keep, [*plan.seven_bit, *group])
-        grids = eight | {var: seven[var] for var in tried.narrowed & seven.keys()}
+        grids = eight | {var: seven[var] for var in plan.read_by(chosen + group) & seven.keys()}
         if (lower := decibels(trial(grids, plan.rounded))) >= snr - PRICE_OF_A_BIT * share:
-            plan, snr = tried, lower
+            chosen, snr = chosen + group, lower
         elif len(group) > 1 and share > SMALLEST_GROUP:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-    return plan
+    return Plan(plan.mod, plan.options, plan.keep, chosen)
 
 
 def _trial(plan: Plan, calibration: Calibration) -> Callable[..., float]:
