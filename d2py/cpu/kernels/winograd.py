@@ -27,7 +27,8 @@ SHARED_BYTES = 4 << 20  # of scratch in the arena
 EXACT_DEPTH = 2**31 // (4 * 9 * 255 * 128)  # input channels whose fourfold sums fit 32 bits
 
 
-def _forward(d: Sequence[Expr]) -> list[Expr]:
+def forward(d: Sequence[Expr]) -> list[Expr]:
+    """The transform of four neighbouring pixels."""
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
@@ -98,7 +99,7 @@ def convolution(
                 if integer:
                     blank = k.let(k.load(View.of(zero.astype(factor)), [channel], width))
                     pixels = [cast(pixel, factor) - blank for pixel in pixels]
-                for position, value in enumerate(_both_axes(k, _forward, pixels)):
+                for position, value in enumerate(_both_axes(k, forward, pixels)):
                     k.store(inputs, [position, patch, channel], value)
 
         as_it_is = Formula(products.shape, [Computed(total)], [], [products])

@@ -7,11 +7,14 @@ Taught in :doc:`/doc/kernels/network`.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
 from d2py.cpu.decompose import sliding
+from d2py.cpu.kernels import winograd
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
@@ -19,7 +22,9 @@ from d2py.cpu.views import CHANNELS_LAST, Halo, View
 from d2py.graph.ir import op_name, shape_of
 
 TOP = 127  # the largest pixel
-WEIGHT_TRANSFORM = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]], "int8")
+# Whole numbers in place of halves: the two middle lines are halved once they are summed.
+WEIGHT_TRANSFORM = np.sign(winograd.WEIGHT_TRANSFORM).astype("int8")
+OFFSETS = 128, 0, 128, 128  # make each line's differences fit an unsigned byte
 LEAST_DEPTH = 32  # with fewer input channels, the transforms outweigh the saving
 
 
@@ -51,8 +56,7 @@ def convolution(
     taps = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
     taps = np.tensordot(WEIGHT_TRANSFORM, taps, 1).reshape(4, 1, 1, 1, 3 * depth, channels)
     matrices = View.of(taps).broadcast((*windows.shape, channels))
-    zeros = np.full((4, 1, 1, 1, 3 * depth), 128)
-    zeros[1] = np.tile(2 * zero, 3)
+    zeros = np.array(_lines([np.tile(zero.astype("int32"), 3)] * 4)).reshape(4, 1, 1, 1, -1)
     product = Product(k, windows, matrices, starting_sums(k, windows, matrices, zeros, 4))
 
     with product.corners([n]) as at:
@@ -71,10 +75,15 @@ def convolution(
                 finish.store(k, [i, top + r, column, channel], product.trimmed(total))
 
 
+def _lines(d: Sequence[Any]) -> list[Any]:
+    """What the kernel stores for four rows of pixels. Bytes wrap around on the way."""
+    return [line + offset for line, offset in zip(winograd.forward(d), OFFSETS, strict=True)]
+
+
 def _transform(
     k: Kernel, image: View, zero: np.ndarray, padding: Halo, rows: int, lines: View
 ) -> None:
-    """Four lines for each pair of output rows, padding included. Differences are offset by 128."""
+    """Four lines for each pair of output rows, padding included."""
     (_, n, pairs, columns, depth), (_, height, width, _) = lines.shape, image.shape
     lanes, zeros = min(4 * k.isa.lanes, depth), View.of(zero.astype("uint8"))
     vectors = tiles(depth, lanes)
@@ -89,11 +98,9 @@ def _transform(
             x, has_column = nearest(column - padding[1], width)
             channel = k.let(tile_start(vector, lanes, depth))
             blank = k.let(k.load(zeros, [channel], lanes))
-            top, middle = like(blank, TOP), like(blank, 128)
-            d = []
+            top, d = like(blank, TOP), []
             for y, has_row in ys:
                 pixel = tirx.Min(k.let(k.load(image, [i, y, x, channel], lanes)), top)
                 d.append(k.let(tirx.Select(tirx.all(has_row, has_column), pixel, blank)))
-            sums = d[0] + middle - d[2], d[1] + d[2], d[2] + middle - d[1], d[1] + middle - d[3]
-            for line, value in enumerate(sums):
+            for line, value in enumerate(_lines(d)):
                 k.store(lines, [line, i, pair, column, channel], value)
