@@ -13,11 +13,13 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.tirx import Expr
 
+from d2py.cpu.arena import LINE
 from d2py.cpu.decompose import sliding
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, tiling
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Computed, Formula
+from d2py.cpu.kernels.product import WORD
 from d2py.cpu.views import CHANNELS_LAST, Halo, View
 from d2py.graph.ir import dtype_of, is_constant, shape_of
 
@@ -60,9 +62,9 @@ def convolution(
     transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
     taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
     matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype(factor))
-    a_word = 4 // matrices.storage.itemsize  # how many factors share 32 bits
+    a_word = WORD // matrices.storage.itemsize  # how many factors share one
     width, down, across = min(lanes * a_word, depth), tiles(rows, 2), tiles(columns, 2)
-    patches, patch_bytes = n * down * across, 16 * 4 * (depth // a_word + channels)
+    patches, patch_bytes = n * down * across, 16 * WORD * (depth // a_word + channels)
 
     # While all the weights fit a core's cache, each thread takes a few patches through all three
     # stages. Otherwise the threads share each stage, and so the weights.
@@ -84,15 +86,16 @@ def convolution(
         inputs = _scratch(k, count, depth, factor, is_local)
         products = _scratch(k, count, channels, total, is_local)
 
-        def corner(patch: Index) -> tuple[Index, Index, Index]:
+        def corner(patch: Index) -> tuple[Index, Index, Index, Index, Index]:
+            """A patch's image, its top and left, and those two stepped back to fit."""
             line = k.let(tirx.truncdiv(index_of(first + patch), across))
             top, left = tirx.truncmod(line, down) * 2, (first + patch - line * across) * 2
-            return k.let(tirx.truncdiv(line, down)), k.let(top, "top"), k.let(left, "left")
+            i, top, left = k.let(tirx.truncdiv(line, down)), k.let(top, "top"), k.let(left, "left")
+            y, x = k.let(tirx.min(top, rows - 2), "y"), k.let(tirx.min(left, columns - 2), "x")
+            return i, top, left, y, x
 
         with k.tasks([count], count * depth * 2) as (patch,):
-            i, top, left = corner(patch)
-            y = k.let(tirx.min(top, rows - 2), "y")
-            x = k.let(tirx.min(left, columns - 2), "x")
+            i, _, _, y, x = corner(patch)
             with k.loop(tiles(depth, width), "vector") as vector:
                 channel = k.let(tile_start(vector, width, depth))
                 pixels = [k.load(image, [i, y + r, x + c, channel], width) for r, c in _GRID]
@@ -106,8 +109,7 @@ def convolution(
         dense.matmul(k, inputs, matrices, np.zeros(depth), as_it_is)
 
         with k.tasks([count], count * channels * 2) as (patch,):
-            i, top, left = corner(patch)
-            y, x = k.let(tirx.min(top, rows - 2), "y"), k.let(tirx.min(left, columns - 2), "x")
+            i, top, left, y, x = corner(patch)
             with k.loop(tiles(channels, lanes), "vector") as vector:
                 channel = k.let(tile_start(vector, lanes, channels))
                 sums = [
@@ -140,6 +142,6 @@ def _both_axes(
 def _scratch(k: Kernel, patches: int, channels: int, dtype: str, is_local: bool) -> View:
     """16 matrices, a cache line apart, or they would all compete for the same sets of the cache."""
     size = patches * channels
-    shape = 16, size + 64 // np.dtype(dtype).itemsize
+    shape = 16, size + LINE // np.dtype(dtype).itemsize
     spaced = k.scratch(shape, dtype) if is_local else View.allocate(shape, dtype, (0, 1))
     return spaced.slice(1, 0, size).reshape((16, patches, channels))
