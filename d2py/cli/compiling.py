@@ -20,7 +20,7 @@ from d2py.graph.names import input_names
 from d2py.quant import report
 from d2py.runtime import Model, TensorSpec
 from d2py.runtime.host import host_cpu
-from d2py.runtime.library import find_compiler
+from d2py.runtime.linker import find_compiler
 from d2py.runtime.threads import check_threads
 from d2py.utils.file import atomic_write
 

@@ -2,13 +2,12 @@
 
 import mmap
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.runtime.host import host_cpu
+from d2py.runtime.linker import find_compiler
 from d2py.runtime.native import tvm_ffi
 
 # The functions that TVM's runtime library brings to every process that loads a model.
@@ -51,22 +50,6 @@ def open_library(library: Path) -> tvm_ffi.Module:
             with suppress(AttributeError, OSError):
                 pages.madvise(mmap.MADV_REMOVE, first * mmap.PAGESIZE, count * mmap.PAGESIZE)
     return executable
-
-
-def find_compiler(architecture: str) -> str:
-    """The program that links code for this architecture."""
-    from tvm.support.cc import get_cc
-
-    compiler, package = get_cc() or "g++", "g++"
-    if architecture != host_cpu().architecture:
-        compiler = f"{architecture}-linux-gnu-g++"
-        package = f"g++-{architecture.replace('_', '-')}-linux-gnu"
-    if not shutil.which(compiler):
-        raise UnsupportedError(
-            f"Saving a model for {architecture} needs a C++ compiler to link it, and {compiler} "
-            f"was not found. Install it. On Debian or Ubuntu: sudo apt install {package}"
-        )
-    return compiler
 
 
 def _foreign_functions(executable: Any, library: Path) -> list[str]:
