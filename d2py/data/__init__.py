@@ -9,7 +9,7 @@ from d2py.data.labelled import (
 )
 from d2py.data.letterbox import LetterBox, Placement
 from d2py.data.photos import Photo, photo_files, read_photo
-from d2py.data.spec import InputSpec
+from d2py.data.spec import InputSpec, spread
 
 __all__ = [
     "BoxedPhoto",
@@ -23,4 +23,5 @@ __all__ = [
     "read_photo",
     "read_track",
     "read_yolo_labels",
+    "spread",
 ]

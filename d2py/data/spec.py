@@ -1,11 +1,12 @@
 """What a model expects of its input, and how a photo becomes that."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from numbers import Integral
+from typing import Any, TypeVar
 
 import cv2
 import numpy as np
@@ -17,6 +18,25 @@ from d2py.errors import InputError
 
 _FROM_RGB = {"RGB": None, "BGR": cv2.COLOR_RGB2BGR, "L": cv2.COLOR_RGB2GRAY}
 _OTHER_NAMES = {"GREY": "L", "GRAY": "L"}
+
+Item = TypeVar("Item")
+
+
+def spread(items: Iterable[Item], count: int | None) -> list[Item]:
+    """`count` of the items, evenly spaced and in their order; all of them if `count` is None.
+
+    Neighbours in a folder are often one class or one scene, so the first few stand for little. An
+    iterator may never end, as a camera's frames do not, so it gives its first `count`.
+    Taught in :doc:`/doc/quantization/calibration`.
+    """
+    if count is None:
+        return list(items)
+    if not isinstance(count, Integral) or count < 1:
+        raise InputError(f"count is a whole number from 1 up, or None for all photos: {count!r}.")
+    if not isinstance(items, Collection) or len(items) <= count:
+        return list(islice(items, count))
+    listed = list(items)
+    return [listed[index * len(listed) // count] for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -127,14 +147,12 @@ class InputSpec:
     def batches(
         self, photos: FilePath | Iterable[Photo], count: int | None = None
     ) -> Sequence[dict[str, np.ndarray]]:
-        """`{name: array}` for the first `count` photos of a folder, by name, or of a list.
+        """`{name: array}` for `count` photos, `spread` over a folder, by name, or over a list.
 
         A photo is read when its turn comes, so memory does not grow with their number.
         """
-        if count is not None and count < 1:
-            raise InputError(f"count is at least 1, or None for all photos, not {count}.")
         found = photo_files(photos) if isinstance(photos, str | os.PathLike) else photos
-        return _Batches(self, list(islice(found, count)))
+        return _Batches(self, spread(found, count))
 
     def _cropped(self, rgb: np.ndarray) -> np.ndarray:
         placement = self.place(rgb.shape)

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import timm
@@ -5,7 +7,7 @@ from PIL import Image
 from skimage import data
 
 import d2py
-from d2py.data import InputSpec
+from d2py.data import InputSpec, spread
 
 PHOTO = data.chelsea()
 
@@ -50,6 +52,23 @@ def test_batches_are_sorted_lazy_and_repeatable(tmp_path):
     everything = spec.batches(tmp_path)
     with pytest.raises(d2py.Error, match=r"4\.png"):
         list(everything)
+
+
+def test_count_spreads_over_a_folder_or_a_list(tmp_path):
+    for level in range(10):
+        Image.new("L", (8, 8), level).save(tmp_path / f"{level}.png")
+    for photos in (tmp_path, sorted(tmp_path.iterdir())):
+        batches = InputSpec("x", 8, 8, std=1).batches(photos, count=4)
+        assert [batch["x"].mean() for batch in batches] == [0, 2, 5, 7]
+
+
+def test_spread():
+    assert spread(range(500), 100) == list(range(0, 500, 5))
+    assert spread("abc", 5) == spread("abc", None) == ["a", "b", "c"]
+    assert spread(itertools.count(), 3) == [0, 1, 2]
+    for count in (0, 2.5):
+        with pytest.raises(d2py.Error, match="whole number"):
+            spread("abc", count)
 
 
 @pytest.mark.parametrize(
