@@ -13,7 +13,7 @@ from typing import Any
 import nbformat
 from jupyter_book.sphinx import build_sphinx
 
-from d2py.book import pages
+from d2py.book import assets, pages
 from d2py.book.extension import inputs_digest
 from d2py.utils.file import atomic_write
 
@@ -24,7 +24,9 @@ def build() -> bool:
     """Build the whole site afresh, unless nothing has changed since a build that succeeded."""
     site, digest = Path("_build/html"), inputs_digest()
     stamp = site / ".inputs"
-    if stamp.exists() and stamp.read_text() == digest:
+    # A strict success serves any later build. A lenient one may have let warnings pass.
+    passed = [f"{digest} strict"] if assets.strict() else [f"{digest} lenient", f"{digest} strict"]
+    if digest and stamp.exists() and stamp.read_text() in passed:
         print("Nothing has changed.")
     else:
         shutil.rmtree(site, ignore_errors=True)
@@ -32,7 +34,7 @@ def build() -> bool:
             return False
         redirect = '<!doctype html><meta http-equiv="refresh" content="0; url=doc/index.html">\n'
         (site / "index.html").write_text(redirect)
-        stamp.write_text(digest or "")
+        stamp.write_text(passed[0])
     print(f"The book is at {(site / 'index.html').resolve().as_uri()}")
     return True
 

@@ -30,6 +30,7 @@ class Book:
         self.digest = pages.package_digest()
         self.seconds: dict[str, float] = {}
         self.unexecuted: dict[str, list[str]] = {}
+        self.warnings: list[str] = []
         self.failed: list[str] = []
 
     def read(self, app: Sphinx, name: str, source: list[str]) -> None:
@@ -75,11 +76,18 @@ class Book:
         self.seconds[name] = cost["seconds"]
         note = "  (cached)" * cached
         print(f"{cost['seconds']:6.1f} s {cost['bytes'] / 1e9:5.1f} GB{note}", flush=True)
-        return list(pages.output_faults(page))
+        stray = list(pages.output_faults(page))
+        if assets.strict():
+            return stray
+        # What a library prints depends on the machine, and must not cost a reader the site.
+        self.warnings += [f"{name}.md:{line}: {fault.rstrip()}" for line, fault in stray]
+        return []
 
     def report(self, app: Sphinx, error: Exception | None) -> None:
-        """End the build with the total time and the pages that did not run."""
+        """End the build with the total time, the warnings, and the pages that did not run."""
         print(f"{f'{len(self.seconds)} executed':<40}{sum(self.seconds.values()):6.1f} s")
+        if self.warnings:
+            print("Warnings, which fail the build only with STRICT=1:", *self.warnings, sep="\n")
         for name, messages in self.unexecuted.items():
             print(f"Not executed: {name}", *messages, sep="\n  ")
         if self.failed:

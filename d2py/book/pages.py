@@ -16,15 +16,15 @@ from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernelError
 from nbformat import NotebookNode
 
-from d2py.book.assets import DECLARED
+from d2py.book.assets import DECLARED, strict
 from d2py.errors import Error
 from d2py.utils.file import atomic_write
 
 CELL_SECONDS = 900
 # Run after the last cell. Linux counts kilobytes, macOS bytes.
 _PEAK_MEMORY = (
-    "import resource, sys; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
-    " * (1 if sys.platform == 'darwin' else 1024))"
+    "import resource, sys; resource.getrusage(resource.RUSAGE_SELF).ru_maxrss"
+    " * (1 if sys.platform == 'darwin' else 1024)"
 )
 ABSOLUTE_PATH = re.compile(r"(?<![\w.])/(home|root|tmp|usr|var|opt|Users|private)/[\w.]+")
 
@@ -65,12 +65,17 @@ def source_faults(page: NotebookNode) -> Iterator[tuple[int, str]]:
 def output_faults(page: NotebookNode) -> Iterator[tuple[int, str]]:
     """The line and description of each output that does not belong in a book."""
     for line, cell in code_cells(page):
-        for output in cell.outputs:
-            text = output.get("text") or output.get("data", {}).get("text/plain", "")
-            if output.get("name") == "stderr":
-                yield line, f"the cell prints a warning or a log:\n{text[:600]}"
-            elif ABSOLUTE_PATH.search(text) or f"{Path.cwd()}/" in text or sys.prefix in text:
-                yield line, f"the cell prints an absolute path:\n{text[:600]}"
+        for fault in _stray_outputs(cell):
+            yield line, fault
+
+
+def _stray_outputs(cell: NotebookNode) -> Iterator[str]:
+    for output in cell.outputs:
+        text = output.get("text") or output.get("data", {}).get("text/plain", "")
+        if output.get("name") == "stderr":
+            yield f"the cell prints a warning or a log:\n{text[:600]}"
+        elif ABSOLUTE_PATH.search(text) or f"{Path.cwd()}/" in text or sys.prefix in text:
+            yield f"the cell prints an absolute path:\n{text[:600]}"
 
 
 def package_digest() -> str:
@@ -93,6 +98,8 @@ def execute(page: NotebookNode, cache: Path, context: str) -> bool:
     inputs = [context, [(cell.source, cell.metadata.get("tags")) for cell in cells]]
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()
     done = nbformat.read(cache, as_version=4) if cache.exists() else None
+    if done is not None and strict() and any(any(_stray_outputs(cell)) for cell in done.cells):
+        done = None  # the warning's cause may lie outside the key, and be gone
     cached = done is not None and done.metadata.key == key
     if done is None or not cached:
         cache.unlink(missing_ok=True)
@@ -135,6 +142,8 @@ def _run(page: NotebookNode) -> NotebookNode:
             raise PageError(f"code cell {index + 1} failed. {cause}", lines[index]) from error
         if litter := sorted(file.name for file in Path(folder).iterdir()):
             raise PageError(f"the page writes outside the scratch folder: {litter}", lines[0])
-    peak = int(notebook.cells.pop().outputs[-1].text)
+    # A library's thread may print while the last cell runs.
+    (answer,) = (o for o in notebook.cells.pop().outputs if o.output_type == "execute_result")
+    peak = int(answer.data["text/plain"])
     notebook.metadata.cost = {"seconds": time.perf_counter() - start, "bytes": peak}
     return notebook

@@ -107,8 +107,8 @@ def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
     )
     book.write("ops/stray", "# Stray\n\n{doc}`nowhere`\n")
     book.list("ops/fails", "ops/sloppy")
-    for _ in range(2):
-        status, log = book.run("build")
+    for strict in ("", "1"):
+        status, log = book.run("build", strict=strict)
         assert status != 0
         for message in [
             "fails.md:12: WARNING: code cell 2 failed",
@@ -121,6 +121,27 @@ def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
             "unknown document: 'nowhere'",
         ]:
             assert message in log
+
+
+def test_a_stray_warning_fails_only_a_strict_build(book):
+    cause = book.root / ".noisy"
+    cause.touch()
+    noise = f"if os.path.exists({str(cause)!r}):\n    print('odd CPU', file=sys.stderr)"
+    book.write("ops/noisy", page("import set_env, os, sys", noise, "assert 1 + 1 == 2"))
+    book.list("ops/noisy")
+
+    status, log = book.run("build")
+    assert status == 0, log
+    assert "doc/ops/noisy.md:12: the cell prints a warning or a log:\nodd CPU" in log
+    assert "doc/index.html" in book.built("index.html")
+
+    status, log = book.run("build", strict="1")
+    assert status != 0
+    assert "odd CPU" in log
+
+    cause.unlink()
+    status, log = book.run("build", strict="1")
+    assert status == 0, log
 
 
 def test_a_new_page_is_listed_is_clean_and_runs(book):
