@@ -16,6 +16,8 @@ from d2py.utils.file import atomic_write
 
 # While the book's build runs a page, this variable lists the assets that the page declares.
 DECLARED = "D2PY_DECLARED_ASSETS"
+# A busy server answers 429 or 5xx. Pooch waits one second longer before each new try.
+_RETRIES = 4
 
 
 class MissingAssetError(Error):
@@ -51,7 +53,9 @@ class Asset:
     def download(self, path: Path) -> None:
         """Fetch the asset to `path`."""
         pooch.get_logger().setLevel("WARNING")
-        pooch.retrieve(self.source, self.sha256, path.name, path.parent)
+        checksums, addresses = {path.name: self.sha256}, {path.name: self.source}
+        downloads = pooch.Pooch(path.parent, "", checksums, addresses, retry_if_failed=_RETRIES)
+        downloads.fetch(path.name)
 
     def missing(self, cause: str) -> MissingAssetError:
         """The error that says how to get the asset by hand."""
@@ -74,6 +78,14 @@ class Archive(Asset):
             wanted = [n for n in archive.namelist() if n.partition("/")[2].startswith(self.member)]
             archive.extractall(unpacked, wanted)
         (next(unpacked.iterdir()) / self.member).rename(path)
+
+    def missing(self, cause: str) -> MissingAssetError:
+        folder = f"the subfolder {self.member} of its top" if self.member else "its top"
+        return MissingAssetError(
+            f"{self.name} is missing ({cause}). Get it from {self.source} and unpack the archive. "
+            f"Put {folder} folder, renamed {self.name}, in the folder that the environment "
+            "variable D2PY_ASSETS names."
+        )
 
 
 class HubFile(Asset):
@@ -218,7 +230,7 @@ def photo(name: str) -> Path:
 
 
 def strict() -> bool:
-    """Whether a missing asset is a failure (STRICT=1), and not a reason to skip."""
+    """Whether a missing asset, or a warning in a cell, is a failure (STRICT=1)."""
     return _switch("STRICT")
 
 

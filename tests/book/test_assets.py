@@ -30,14 +30,15 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def server(cache):
+def server(cache, monkeypatch):
     """Serves `body` on loopback. With `on_half` set, it calls that midway and hangs up."""
-    state = SimpleNamespace(body=WEIGHTS, status=200, on_half=None, requests=0)
+    monkeypatch.setattr(assets.pooch.core, "time", SimpleNamespace(sleep=lambda seconds: None))
+    state = SimpleNamespace(body=WEIGHTS, status=200, on_half=None, requests=0, refusals=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             state.requests += 1
-            self.send_response(state.status)
+            self.send_response(state.refusals.pop(0) if state.refusals else state.status)
             self.send_header("Content-Length", str(len(state.body)))
             self.end_headers()
             half = len(state.body) // 2
@@ -63,6 +64,12 @@ def test_a_file_is_downloaded_once(server, capfd):
     assert server.asset.locate().read_bytes() == WEIGHTS
     assert server.requests == 1
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_busy_server_is_asked_again(server):
+    server.refusals = [429, 500, 502, 503]
+    assert server.asset.locate().read_bytes() == WEIGHTS
+    assert server.requests == 5
 
 
 def test_the_users_own_file_wins_and_is_taken_as_it_is(server, tmp_path, monkeypatch):
@@ -106,7 +113,7 @@ def test_an_archive_loses_its_top_folder(server, cache, member, files):
         archive.writestr("repo-abc/demo/bag/imgs/1.jpg", "pixels")
     entry = assets.Archive("bag", server.url, "MIT", member=member)
     server.body = packed.getvalue()[:-30]
-    with pytest.raises(assets.MissingAssetError):
+    with pytest.raises(assets.MissingAssetError, match=f"unpack.*{member}.*renamed bag"):
         entry.locate()
     server.body = packed.getvalue()
     folder = entry.locate()
