@@ -19,11 +19,12 @@ jobs:
     timeout-minutes: 45
     env:
       XDG_CACHE_HOME: /tmp/cache
+      PIP_NO_CACHE_DIR: "1" # the runner has 14 GB, and pip would keep a second copy of PyTorch
     steps:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
-      - uses: actions/cache@v4
+      - uses: actions/cache@v5
         with:
           path: /tmp/cache/d2py
           key: assets-${{ hashFiles('d2py/book/assets.py') }}
@@ -31,7 +32,7 @@ jobs:
         run: |
           git config --global --add safe.directory '*'
           .ci/run
-      - uses: actions/upload-pages-artifact@v4
+      - uses: actions/upload-pages-artifact@v5
         with:
           path: _build/html
 
@@ -47,4 +48,4 @@ jobs:
       url: ${{ steps.pages.outputs.page_url }}
     steps:
       - id: pages
-        uses: actions/deploy-pages@v4
+        uses: actions/deploy-pages@v5
