@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import d2py
@@ -128,6 +129,16 @@ def test_every_direct_dependency_is_pinned():
     lines = (ROOT / "requirements.txt").read_text().splitlines()
     pinned = {canonicalize_name(Requirement(line).name) for line in lines if "==" in line}
     assert not declared(*PROJECT["optional-dependencies"]) - pinned - {PROJECT["name"]}
+
+
+@pytest.mark.parametrize(("minor", "allowed"), [(10, False), (11, True), (14, True), (15, False)])
+def test_make_and_pip_allow_the_same_pythons(minor, allowed):
+    (check,) = re.findall(r"\$\(PYTHON\) -c '(.*)'", (ROOT / "Makefile").read_text())
+    program = f"import sys; sys.version_info = (3, {minor}, 2); {check}"
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (run.returncode == 0) == allowed
+    assert allowed or f"3.11 to 3.14, not 3.{minor}" in run.stderr
+    assert (f"3.{minor}.2" in SpecifierSet(PROJECT["requires-python"])) == allowed
 
 
 def test_every_entry_of_the_api_page_links_to_the_page_that_teaches_it():
