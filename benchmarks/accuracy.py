@@ -22,8 +22,8 @@ from benchmarks import peers
 from benchmarks.workloads import SUITES, Samples, Yolo
 from d2py import quant
 from d2py.book import models
-from d2py.book.assets import asset
-from d2py.data import InputSpec, read_coco_sample, read_imagenet_sample
+from d2py.book.assets import asset, imagenet_sample
+from d2py.data import InputSpec, read_coco_sample
 from d2py.utils.file import atomic_write
 from d2py.vision import Detector, mean_average_precision
 
@@ -82,7 +82,7 @@ def measure(name: str, quantizers: list[str]) -> dict[str, dict[str, Any]]:
                 row["score"] = mean_average_precision(Detector(model, work.spec, 0.001), photos)
             else:
                 # Every fifth photo belongs to calibration.
-                labelled = read_imagenet_sample(asset("imagenet-sample-images"))
+                labelled = imagenet_sample()
                 paths, labels = zip(*(pair for index, pair in enumerate(labelled) if index % 5))
                 inputs = map(InputSpec.imagenet().preprocess, paths)
                 answers[quantizer] = np.array([model(x)[0].argmax() for x in inputs])

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from d2py.book import models
-from d2py.book.assets import PHOTOS, asset, photo
-from d2py.data import InputSpec, photo_files, read_photo
+from d2py.book.assets import PHOTOS, asset, imagenet_sample, photo
+from d2py.data import InputSpec, read_photo
 from d2py.errors import InputError
 
 Samples = Sequence[Mapping[str, np.ndarray]]
@@ -108,7 +108,7 @@ class Network(Workload):
 
     def samples(self, onnx_file: Path) -> Samples:
         if self.trained:
-            photos = photo_files(asset("imagenet-sample-images"))[::5][:CALIBRATION_PHOTOS]
+            photos = [path for path, _ in imagenet_sample()][::5][:CALIBRATION_PHOTOS]
             return InputSpec.imagenet("images", *self.size).batches(photos)
         images = models.photo_batch(*self.size)
         picks = np.arange(len(images))[:, None] + np.arange(self.batch)

@@ -108,6 +108,11 @@ def test_every_page_with_code_starts_with_set_env_and_asserts_something():
     assert not {path: found for path, found in faults.items() if found}
 
 
+def test_pages_and_benchmarks_take_the_imagenet_photos_from_one_place():
+    files = [*PAGES, *ROOT.glob("benchmarks/*.py")]
+    assert not [path for path in files if 'asset("imagenet-sample-images")' in path.read_text()]
+
+
 def test_the_notebooks_extra_has_all_that_a_page_imports():
     from IPython.core.inputtransformer2 import TransformerManager
 

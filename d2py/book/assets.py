@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pooch
 
+from d2py.data import read_imagenet_sample
 from d2py.errors import Error, InputError
 from d2py.utils.file import atomic_write
 
@@ -227,6 +228,23 @@ def photo(name: str) -> Path:
     if (spec := find_spec(package)) is None:
         raise MissingAssetError(f"The photo {name!r} comes with {package}, which is not installed.")
     return Path(str(spec.origin)).parent / file
+
+
+def imagenet_sample() -> list[tuple[Path, int]]:
+    """(file, class index) for one photo of every second ImageNet class, from the asset
+    "imagenet-sample-images". Taught in :doc:`/doc/quantization/mobilenet`.
+
+    The choice goes by class, so that the whole download and a copy of those 500 photos alone give
+    the same list, and the same calibration and test sets as slices of it.
+    """
+    folder = asset("imagenet-sample-images")
+    chosen = [(path, index) for path, index in read_imagenet_sample(folder) if index % 2 == 0]
+    if [index for _, index in chosen] != list(range(0, 1000, 2)):
+        raise InputError(
+            f"{folder} must hold one photo each of ImageNet's classes 0, 2, 4 and so on to 998, "
+            f"and has {len(chosen)} photos of those classes. Delete it, or unpack it again."
+        )
+    return chosen
 
 
 def strict() -> bool:

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 from PIL import Image
+from timm.data import ImageNetInfo
 
 import d2py
 from d2py.book import assets
@@ -151,3 +152,17 @@ def test_every_photo_opens():
     for name in assets.PHOTOS:
         with Image.open(assets.photo(name)) as image:
             assert image.mode == "RGB"
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_whole_imagenet_sample_and_half_of_it_give_the_same_photos(tmp_path, monkeypatch, step):
+    monkeypatch.setenv("D2PY_ASSETS", str(tmp_path))
+    folder = tmp_path / "imagenet-sample-images"
+    folder.mkdir()
+    files = [folder / f"{name}_thing.JPEG" for name in ImageNetInfo().label_names()]
+    for file in [*files[::step], folder / "README.md"]:
+        file.touch()
+    assert assets.imagenet_sample() == [(files[index], index) for index in range(0, 1000, 2)]
+    files[10].unlink()
+    with pytest.raises(d2py.Error, match="has 499 photos"):
+        assets.imagenet_sample()
