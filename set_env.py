@@ -1,7 +1,7 @@
 """The first import of every page: the same start on every machine, for this process only.
 
-It seeds the random generators, gives stock TVM every usable core, names one folder for scratch
-files, and keeps other packages from reporting home or installing things.
+It seeds the random generators, gives stock TVM as many threads as d2py, names one folder for
+scratch files, and keeps other packages from reporting home or installing things.
 """
 
 import gc
@@ -11,6 +11,8 @@ import re
 import warnings
 from importlib import metadata, util
 from pathlib import Path
+
+from d2py.utils.cores import default_threads, pool_would_warn
 
 SEED = 0
 _HERE = Path(__file__).resolve().parent
@@ -43,8 +45,8 @@ _check_tvm()
 # By default, Python looks for garbage so often that it takes a quarter of the big imports' time.
 gc.set_threshold(50_000)
 SCRATCH.mkdir(parents=True, exist_ok=True)
-_cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-os.environ.setdefault("TVM_NUM_THREADS", str(_cores))  # TVM's default is half of them
+# TVM's own default is half of the logical cores, whatever the machine is.
+os.environ.setdefault("TVM_NUM_THREADS", str(default_threads()))
 os.environ.setdefault("TVM_BIND_THREADS", "0")  # it would pin threads to cores that may be busy
 os.environ.setdefault("MATPLOTLIBRC", str(_HERE / "d2py" / "book" / "matplotlibrc"))
 os.environ.setdefault("YOLO_VERBOSE", "false")
@@ -61,3 +63,7 @@ os.environ.update(
 )
 warnings.filterwarnings("ignore", "IProgress not found")  # tqdm then draws its bars as text
 _seed()
+if pool_would_warn():
+    from d2py.runtime.threads import use_threads
+
+    use_threads(default_threads())  # starts this thread's pool in silence

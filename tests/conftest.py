@@ -18,7 +18,8 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def all_cores():
-    from d2py.runtime.threads import usable_cores, use_threads
+    from d2py.runtime.threads import use_threads
+    from d2py.utils.cores import usable_cores
 
     use_threads(len(usable_cores()))  # TVM's pool never grows past its first size
     return usable_cores()

@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+from d2py.utils.cores import default_threads
+
 
 def test_every_generator_is_seeded():
     def draws():
@@ -22,7 +24,9 @@ def test_every_generator_is_seeded():
     assert draws() == draws()
 
 
-def test_from_another_folder_tvm_gets_every_core_and_nothing_is_written_at_home(tmp_path):
+def test_from_another_folder_tvm_gets_every_core_and_nothing_is_written_at_home(
+    tmp_path, monkeypatch
+):
     program = """
 import set_env, json, tvm, ultralytics.utils as u
 print(json.dumps([tvm.runtime.num_threads(), str(set_env.SCRATCH), u.ONLINE, u.AUTOINSTALL]))
@@ -35,7 +39,9 @@ print(json.dumps([tvm.runtime.num_threads(), str(set_env.SCRATCH), u.ONLINE, u.A
         text=True,
         check=True,
     )
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    for variable in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(variable, raising=False)
+    cores = default_threads()
     scratch = Path(set_env.__file__).resolve().with_name("_scratch")
     assert json.loads(run.stdout) == [cores, str(scratch), False, False]
     assert not list(tmp_path.iterdir())

@@ -21,7 +21,8 @@ from d2py.graph.ir import bindings, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import rewrite
 from d2py.runtime import Model, TensorSpec
-from d2py.runtime.threads import check_threads, usable_cores
+from d2py.runtime.threads import check_threads
+from d2py.utils.cores import default_threads
 
 Names = Collection[str]
 OPTIONAL = ("fusion", "placement", "winograd")
@@ -34,8 +35,9 @@ def build(
     """Compiles a float or quantized module for a CPU, with no tuning run.
 
     `target` is a name from `INSTRUCTION_SETS` or an LLVM target, and defaults to this CPU.
-    `threads` defaults to all usable cores. `without` switches off any of "fusion", "placement" and
-    "winograd", to measure what they gain. Taught in :doc:`/doc/kernels/network`.
+    `threads` defaults to `TVM_NUM_THREADS` or `OMP_NUM_THREADS`, or else to the physical cores
+    within the CPU quota. `without` switches off any of "fusion", "placement" and "winograd", to
+    measure what they gain. Taught in :doc:`/doc/kernels/network`.
     """
     mod, schedule = _schedule(mod, target, threads, without)
     kernels, calls = assemble(mod, schedule)
@@ -76,7 +78,7 @@ def _schedule(
     mod = rewrite(optimize(inline_regions(mod)), decompose)
     mod = rewrite(mod, *integer.RULES)
     mod = rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
-    return mod, Schedule(mod["main"], isa, threads or len(usable_cores()), without)
+    return mod, Schedule(mod["main"], isa, threads or default_threads(), without)
 
 
 def _specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> list[TensorSpec]:

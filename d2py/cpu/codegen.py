@@ -10,10 +10,18 @@ from tvm_ffi import structural_map
 
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import SCHEDULED, element_of
+from d2py.cpu.launcher import compile_launcher, install_launcher
 from d2py.runtime.host import host_cpu
-from d2py.runtime.threads import usable_cores
+from d2py.utils.cores import default_threads
 
 KERNELS_A_LIBRARY = 8
+DROPPED_PRAGMAS = (
+    "pragma_scope",  # TVM's scatter leaves it behind, and its own code generator then warns of it
+    # A team may run a loop's tasks one after another, so they cannot wait for each other.
+    # Without these two, each parallel loop is launched on its own, which has the same effect.
+    "pragma_parallel_launch_point",
+    "pragma_parallel_barrier_when_finish",
+)
 
 
 @tirx.transform.prim_func_pass(opt_level=0)
@@ -49,13 +57,19 @@ tirx.register_tir_pipeline("d2py", _kernel_pipeline)
 
 
 def _without_pragma(statement: tirx.AttrStmt) -> tirx.Stmt:
-    """TVM's scatter leaves a pragma behind, which its own code generator then warns of."""
-    return statement.body if statement.attr_key == "pragma_scope" else statement
+    return statement.body if statement.attr_key in DROPPED_PRAGMAS else statement
+
+
+def _without_loop_pragma(loop: tirx.For) -> tirx.For:
+    kept = {key: value for key, value in loop.annotations.items() if key not in DROPPED_PRAGMAS}
+    bounds = loop.loop_var, loop.min, loop.extent
+    return tirx.For(*bounds, loop.kind, loop.body, loop.thread_binding, kept, loop.step)
 
 
 def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The generic schedule: threads share the leading loops of each stage that has no sum there."""
-    func = func.with_body(structural_map(func.body, (tirx.AttrStmt, _without_pragma)))
+    cleaners = [(tirx.AttrStmt, _without_pragma), (tirx.For, _without_loop_pragma)]
+    func = func.with_body(structural_map(func.body, cleaners))
     has_stages = isinstance(func.body, s_tir.SBlockRealize) and func.body.block.name_hint == "root"
     if not has_stages or func.attrs.get("tirx.is_scheduled"):
         return func
@@ -73,6 +87,7 @@ def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:
     """Compiles the kernels in batches, side by side, and links them to the rest of the module."""
     target, runs_here = isa.target, not host_cpu().lacks(isa.cpu)
+    install_launcher()
 
     def compile_kernels(names: list[str]) -> tvm.runtime.Module:
         library = tirx.build(tvm.IRModule({name: mod[name] for name in names}), target, "d2py")
@@ -82,8 +97,9 @@ def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Execut
 
     names = [gv.name_hint for gv, func in mod.functions_items() if SCHEDULED in func.attrs]
     batches = [names[i : i + KERNELS_A_LIBRARY] for i in range(0, len(names), KERNELS_A_LIBRARY)]
-    with ThreadPoolExecutor(len(usable_cores())) as pool:
+    with ThreadPoolExecutor(default_threads()) as pool:
         libraries = list(pool.map(compile_kernels, batches))
+    libraries.append(compile_launcher(isa))  # for the process that loads the saved model
     with target:
         rest = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
     for gv, func in rest.functions_items():

@@ -15,6 +15,7 @@ MAGIC = b"d2pymodl"
 # The description's size, the format version, the SHA-256 of all before it, and the magic.
 FOOTER = struct.Struct("<QI32s8s")
 _COVERED = struct.Struct("<QI")
+_CHUNK = 2**20
 
 
 def seal(library: Path, description: dict[str, Any]) -> None:
@@ -28,21 +29,24 @@ def seal(library: Path, description: dict[str, Any]) -> None:
         os.fsync(file.fileno())  # boards lose power
 
 
-def unseal(path: str | os.PathLike[str], library: Path) -> tuple[dict[str, Any], bytes]:
+def unseal(file: BinaryIO, library: Path) -> tuple[dict[str, Any], bytes]:
     """Copies a saved model's code to `library`, and returns its description and checksum.
 
     A file that does not match its checksum is refused. Nothing in the file is executed.
     """
-    try:
-        with open(path, "rb") as file, library.open("wb") as copy:
-            return _unseal(file, copy)
-    except OSError as error:
-        raise InputError(f"Cannot read the saved model {path}: {error.strerror}.") from error
+    with library.open("wb") as copy:
+        return _unseal(file, copy)
+
+
+def checksum_of(saved: bytes) -> bytes:
+    """The checksum in the footer of a saved model."""
+    return bytes(FOOTER.unpack(saved[-FOOTER.size :])[2])
 
 
 def _unseal(file: BinaryIO, copy: BinaryIO) -> tuple[dict[str, Any], bytes]:
-    end = file.seek(max(file.seek(0, os.SEEK_END) - FOOTER.size, 0))
-    text_size, version, checksum, magic = FOOTER.unpack(file.read(FOOTER.size).rjust(FOOTER.size))
+    end = max(os.fstat(file.fileno()).st_size - FOOTER.size, 0)
+    footer = _read(file, end, FOOTER.size).rjust(FOOTER.size)
+    text_size, version, checksum, magic = FOOTER.unpack(footer)
     if magic != MAGIC:
         raise InputError(
             f"{file.name} is not a saved d2py model, or it has lost its end (a copy that was cut "
@@ -56,13 +60,21 @@ def _unseal(file: BinaryIO, copy: BinaryIO) -> tuple[dict[str, Any], bytes]:
     damaged = InputError(f"{file.name} is damaged: its checksum is wrong. Copy or save it again.")
     if text_size > end:
         raise damaged
-    file.seek(0)
-    digest = hashlib.sha256()
-    while chunk := file.read(min(end - text_size - file.tell(), 2**20)):
+    digest, code_size = hashlib.sha256(), end - text_size
+    for start in range(0, code_size, _CHUNK):
+        chunk = _read(file, start, min(code_size - start, _CHUNK))
         digest.update(chunk)
         copy.write(chunk)
-    text = file.read(text_size)
+    text = _read(file, code_size, text_size)
     digest.update(text + _COVERED.pack(text_size, version))
     if digest.digest() != checksum:
         raise damaged
     return json.loads(text), checksum
+
+
+def _read(file: BinaryIO, start: int, size: int) -> bytes:
+    """It leaves the file's position alone, which other threads and forked processes share."""
+    try:
+        return os.pread(file.fileno(), size, start)
+    except OSError as error:
+        raise InputError(f"Cannot read the saved model {file.name}: {error.strerror}.") from error

@@ -5,15 +5,16 @@ import re
 import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from time import perf_counter
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.runtime.container import seal, unseal
+from d2py.runtime import team
+from d2py.runtime.container import checksum_of, seal, unseal
 from d2py.runtime.host import CPU, host_cpu
 from d2py.runtime.library import link, open_library
 from d2py.runtime.native import (
@@ -23,8 +24,15 @@ from d2py.runtime.native import (
     start_machine,
     tvm_ffi,
 )
-from d2py.runtime.threads import check_threads, usable_cores, use_threads
-from d2py.utils.file import atomic_write
+from d2py.runtime.threads import check_threads, run_on_pool
+from d2py.utils.cores import default_threads, usable_cores
+from d2py.utils.file import atomic_write, temporary_folder
+
+_starting = threading.Lock()
+# A fork waits for it, or the child might inherit it locked, with no thread to release it.
+os.register_at_fork(
+    before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
+)
 
 
 class TensorSpec(NamedTuple):
@@ -46,6 +54,7 @@ class KernelTime(NamedTuple):
 class Model:
     """What `d2py.build` returns. Call it with arrays, by position or by name, from any thread.
 
+    It goes on working in a forked process, and it can be pickled.
     Taught in :doc:`/doc/yolo/anatomy` and :doc:`/doc/deploy/save-load`.
     """
 
@@ -63,21 +72,24 @@ class Model:
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.cpu = cpu
         self.requested_threads = threads
-        self.threads = min(int(threads or len(usable_cores())), len(usable_cores()))
+        self.threads = min(int(threads or default_threads()), len(usable_cores()))
         self.kernels = tuple(kernels)  # (layer, kernel) for each call that `main` makes, in order
-        self._caller = threading.local()
-        self._origin: tuple[Path, bytes] | None = None  # after `load`: the file and its checksum
+        self._idle: list[tvm_ffi.Function] = []  # a virtual machine serves one call at a time
+        self._run = team.run if team.is_installed() else run_on_pool
+        self._origin: tuple[BinaryIO, bytes] | None = None  # a saved file, and its checksum
         self._running: tvm_ffi.Module | None = None
-        self._starting = threading.Lock()
         weakref.finalize(self, _release, vars(self)).atexit = False
 
     def __call__(self, /, *arrays: np.ndarray, **named: np.ndarray) -> tuple[np.ndarray, ...]:
         """Runs the model. The results are the caller's: no later call touches them."""
         tensors = self._tensors(arrays, named)
-        if not hasattr(self._caller, "main"):  # a virtual machine serves one thread at a time
-            self._caller.main = self._start()["main"]
-        use_threads(self.threads)
-        return tuple(np.from_dlpack(result) for result in self._caller.main(*tensors))
+        try:
+            main = self._idle.pop()
+        except IndexError:
+            main = self._start()["main"]
+        results = self._run(lambda: main(*tensors), self.threads)
+        self._idle.append(main)
+        return tuple(np.from_dlpack(result) for result in results)
 
     def time(self, /, *arrays: np.ndarray, **named: np.ndarray) -> np.ndarray:
         """The seconds that each call took, over half a second of calls that follow a warm-up."""
@@ -102,10 +114,9 @@ class Model:
             return 0  # do not skip the call
 
         machine["set_instrument"](stamp)
-        use_threads(self.threads)
         runs = 21
         for _ in range(runs):
-            machine["main"](*tensors)
+            self._run(lambda: machine["main"](*tensors), self.threads)
         seconds = np.median(np.diff(np.reshape(stamps, (runs, len(self.kernels), 2))), axis=0)
         return [KernelTime(*k, float(s)) for k, (s,) in zip(self.kernels, seconds, strict=True)]
 
@@ -116,7 +127,7 @@ class Model:
                 origin, expected = self._origin
                 description, checksum = unseal(origin, draft)
                 if checksum != expected:
-                    raise InputError(f"{origin} has changed since this model was loaded from it.")
+                    raise InputError(f"{origin.name} has changed since this model was loaded.")
             else:
                 description = {
                     "inputs": [spec._asdict() for spec in self.inputs],
@@ -137,14 +148,25 @@ class Model:
         `threads` defaults to what `build` was given. Taught in :doc:`/doc/deploy/save-load`.
         """
         check_threads(threads)
-        path = Path(path).expanduser()
+        with ExitStack() as unless_opened:
+            try:
+                file = unless_opened.enter_context(Path(path).expanduser().open("rb"))
+            except OSError as error:
+                raise InputError(f"Cannot read the saved model {path}: {error.strerror}.") from None
+            model = cls._open(file, threads)
+            unless_opened.pop_all()
+        return model
+
+    @classmethod
+    def _open(cls, file: BinaryIO, threads: int | None) -> Self:
+        """The model keeps the file open, so that it can be saved again once the name is gone."""
         # The system maps a library and remembers its name. With a copy, the file is free to change.
-        with TemporaryDirectory(prefix="d2py-", ignore_cleanup_errors=True) as folder:
-            library = Path(folder, "model.so")
-            description, checksum = unseal(path, library)
+        with temporary_folder() as folder:
+            library = folder / "model.so"
+            description, checksum = unseal(file, library)
             cpu = CPU(description["architecture"], frozenset(description["features"]))
-            _check_cpu(str(path), cpu, "Build it again on this machine, or with its `target`")
-            _check_tvm(str(path), description["tvm"])
+            _check_cpu(file.name, cpu, "Build it again on this machine, or with its `target`")
+            _check_tvm(file.name, description["tvm"])
             executable = open_library(library)
         inputs, outputs = (
             [TensorSpec(t["name"], tuple(t["shape"]), t["dtype"]) for t in description[side]]
@@ -152,9 +174,30 @@ class Model:
         )
         kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
         model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
-        model._running, model._origin = executable, (path.absolute(), checksum)
+        model._running, model._origin = executable, (file, checksum)
         release_unused_memory()  # TVM read the weights by way of two passing copies
         return model
+
+    @classmethod
+    def _from_bytes(cls, saved: bytes, threads: int | None) -> Self:
+        with temporary_folder() as folder:
+            (folder / "pickled.so").write_bytes(saved)
+            return cls.load(folder / "pickled.so", threads)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the saved file."""
+        with temporary_folder() as folder:
+            self.save(path := folder / "model.so")
+            saved = path.read_bytes()
+            if self._origin is None:  # a pool pickles for each task, and need not link each time
+                self._origin = path.open("rb"), checksum_of(saved)
+        return type(self)._from_bytes, (saved, self.requested_threads)
+
+    def __copy__(self) -> Self:
+        return self  # no call changes a model
+
+    def __deepcopy__(self, memo: dict) -> Self:
+        return self
 
     def __repr__(self) -> str:
         inputs, outputs = (
@@ -167,7 +210,7 @@ class Model:
         _check_cpu("This model", self.cpu, "Save it and run it there, or build it without `target`")
         # Starting a machine writes to its executable, which is not thread-safe, and after which
         # TVM would log a warning for each weight whenever the model is saved or loaded.
-        with self._starting:
+        with _starting:
             if self._running is None:
                 self._running = copy_executable(self.executable.jit())
             return start_machine(self._running)
@@ -184,6 +227,8 @@ class Model:
 
 
 def _release(attributes: dict[str, Any]) -> None:
+    if origin := attributes["_origin"]:
+        origin[0].close()
     attributes.clear()
     release_unused_memory()
 

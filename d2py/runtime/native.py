@@ -4,8 +4,9 @@ import ctypes
 import sys
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
-from tempfile import TemporaryDirectory
+
+from d2py.errors import StorageError
+from d2py.utils.file import scratch_file
 
 # tvm_ffi imports PyTorch if it can, which costs a second and half a gigabyte.
 _hide_torch = "torch" not in sys.modules
@@ -20,6 +21,7 @@ finally:
 for _library in ("tvm_runtime", "tvm_runtime_extra"):  # the second one sorts
     tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", _library, "RTLD_GLOBAL")
 
+FFI_LIBRARY = tvm_ffi.libinfo.find_libtvm_ffi()
 TVM_VERSION = version("apache-tvm")
 _CPU, _POOLED_ALLOCATOR = (1, 0), 2  # a device is a kind and an index
 
@@ -33,10 +35,16 @@ def start_machine(executable: tvm_ffi.Module) -> tvm_ffi.Module:
 
 def copy_executable(executable: tvm_ffi.Module) -> tvm_ffi.Module:
     """Another executable with the same bytecode and weights, which shares the kernels."""
-    with TemporaryDirectory() as folder:
-        path = str(Path(folder, "bytecode"))
-        executable.write_to_file(path)
-        copy = tvm_ffi.get_global_func("ffi.Module.load_from_file.relax.VMExecutable")(path)
+    load = tvm_ffi.get_global_func("ffi.Module.load_from_file.relax.VMExecutable")
+    with scratch_file() as path:
+        try:
+            executable.write_to_file(str(path))  # says nothing if the file is cut short
+            copy = load(str(path))
+        except RuntimeError as error:
+            raise StorageError(
+                "There is no room for a temporary copy of the model's weights. Free some memory "
+                "and some space in TMPDIR, or raise the limit on a file's size (ulimit -f)."
+            ) from error
     for kernels in executable.imports:
         copy.import_module(kernels)
     return copy

@@ -22,3 +22,10 @@ def toy():
 @pytest.fixture(scope="session")
 def model(toy):
     return d2py.build(toy[0])
+
+
+@pytest.fixture(scope="session")
+def saved(model, asset, tmp_path_factory):
+    asset("g++")
+    model.save(path := tmp_path_factory.mktemp("saved") / "model.so")
+    return path

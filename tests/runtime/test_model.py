@@ -4,12 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tvm
 
 import d2py
 from d2py.errors import InputError, UnsupportedError
 from d2py.runtime.host import host_cpu
-from d2py.runtime.threads import usable_cores
 from tests.cpu.support import assert_close
 
 
@@ -78,17 +76,6 @@ def test_callers_in_several_threads_get_their_own_results(model, toy):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(agrees, range(4)))
-
-
-def test_threads_holds_for_each_model_in_any_calling_thread(model, toy):
-    single = d2py.build(toy[0], threads=1)
-
-    def pool_sizes():
-        size = tvm.get_global_func("runtime.NumThreads")
-        return [(each(*toy[1]), size())[1] for each in (single, model, single)]
-
-    with ThreadPoolExecutor(1) as pool:
-        assert pool_sizes() == pool.submit(pool_sizes).result() == [1, len(usable_cores()), 1]
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, "2"])

@@ -1,10 +1,7 @@
-import json
 import os
 import re
 import shutil
 import subprocess
-import sys
-import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -18,23 +15,24 @@ import d2py
 from d2py.errors import InputError, UnsupportedError
 from d2py.graph.ir import const
 from d2py.runtime.host import host_cpu
-from d2py.runtime.threads import usable_cores
+from d2py.utils.cores import default_threads, usable_cores
 from tests.cpu.support import assert_close, module
 from tests.runtime import format_1
+from tests.runtime.support import in_new_process, linux_only
 
 X = np.float32([3, -1, 4, 2])
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's /proc and tools")
+# Saved files link to these, so every later TVM must have them.
+LINKED_CALLS = {
+    "TVMBackendParallelLaunch",
+    "TVMFFIEnvGetStream",
+    "TVMFFIErrorSetRaisedFromCStr",
+    "TVMFFIErrorSetRaisedFromCStrParts",
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
 def compiler(asset):
     asset("g++")
-
-
-@pytest.fixture(scope="module")
-def saved(model, tmp_path_factory):
-    model.save(path := tmp_path_factory.mktemp("saved") / "model.so")
-    return path
 
 
 @pytest.fixture(scope="module")
@@ -54,11 +52,6 @@ def old_file(old_library, tmp_path):
         return path
 
     return write
-
-
-def in_new_process(program, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(program), *arguments]
-    return json.loads(subprocess.check_output(command))
 
 
 def test_a_loaded_model_equals_the_built_one(model, toy, saved):
@@ -94,6 +87,25 @@ def test_a_file_of_format_1_opens_whole_with_no_framework_and_no_compiler(old_fi
 
 
 @linux_only
+def test_a_file_with_no_launcher_runs_in_a_forked_process_and_in_any_thread(old_file):
+    program = """
+        import json, multiprocessing, sys, threading, numpy, d2py
+        model, x = d2py.Model.load(sys.argv[1], threads=2), numpy.float32([3, -1, 4, 2])
+        def work(_=None):
+            return model(x)[0].tolist()
+        work()
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            forked = pool.map_async(work, [0]).get(60)[0]
+        before = threading.active_count()
+        for _ in range(5):
+            (caller := threading.Thread(target=work)).start()
+            caller.join()
+        print(json.dumps([forked, threading.active_count() - before]))
+    """
+    assert in_new_process(program, old_file()) == [(X * format_1.WEIGHTS).tolist(), 0]
+
+
+@linux_only
 def test_new_files_need_nothing_of_tvm_that_the_frozen_file_does_not_try(tmp_path):
     x = np.ones((64, 640), "float32")
     mod = module(lambda x: relax.Tuple([op.exp(x), op.topk(x, 3)[1], op.nn.log_softmax(x)]), x)
@@ -104,6 +116,7 @@ def test_new_files_need_nothing_of_tvm_that_the_frozen_file_does_not_try(tmp_pat
     assert hooks and hooks <= set(format_1.HOOKS)
     builtins = set(re.findall(r"vm\.builtin\.\w+", model.executable.as_text()))
     assert builtins == set(format_1.BUILTINS)
+    assert set(re.findall(r" U (TVM\w+)", symbols)) == LINKED_CALLS
 
 
 @pytest.mark.parametrize(
@@ -160,10 +173,12 @@ def test_a_file_may_be_replaced_while_its_model_is_loaded(tmp_path):
     assert other.read_bytes() == path.read_bytes()
     triple.save(path)
     second = d2py.Model.load(path)
-    with pytest.raises(InputError, match="has changed"):
-        first.save(other)
+    first.save(tmp_path / "again.so")
+    assert (tmp_path / "again.so").read_bytes() == other.read_bytes()
     shutil.copyfile(other, path)  # in place, as cp and scp do
     third = d2py.Model.load(path)
+    with pytest.raises(InputError, match="has changed"):
+        second.save(other)
     assert [model(X)[0][0] for model in (first, second, third)] == [18, 27, 18]
 
 
@@ -174,7 +189,7 @@ def test_threads_are_those_asked_for_or_the_loading_machines(toy, tmp_path, monk
     assert b"__TVMBackendParallelLaunch" in (tmp_path / "all.so").read_bytes()
     d2py.build(toy[0], threads=1).save(tmp_path / "one.so")
     cores = len(usable_cores())
-    assert d2py.Model.load(tmp_path / "all.so").threads == cores
+    assert d2py.Model.load(tmp_path / "all.so").threads == default_threads()
     assert d2py.Model.load(tmp_path / "all.so", threads=1).threads == 1
     assert d2py.Model.load(tmp_path / "one.so").threads == 1
     assert d2py.Model.load(tmp_path / "one.so", threads=cores).threads == cores
@@ -197,6 +212,33 @@ def test_a_failed_save_says_why_and_keeps_the_old_file(
     with pytest.raises(UnsupportedError, match=message):
         d2py.build(toy[0], target).save(path)
     assert os.listdir(tmp_path) == ["model.so"] and path.read_text() == "old"
+
+
+@linux_only
+def test_with_no_room_each_step_raises_an_error_that_says_where(tmp_path):
+    program = """
+        import json, os, resource, sys, numpy, d2py
+        from tvm.relax import op
+        from d2py.graph.ir import const
+        from tests.cpu.support import module
+        x, w = numpy.ones((1, 256), "float32"), numpy.ones((256, 256), "float32")
+        model, path = d2py.build(module(lambda x: op.matmul(x, const(w)), x)), sys.argv[1]
+        model.save(path)
+        messages, largest = [], resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+        for size in (0, 100_000):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (size, largest))
+            for step in (lambda: model.save(path), lambda: d2py.Model.load(path), lambda: model(x)):
+                try:
+                    step()
+                except d2py.Error as error:
+                    messages.append(str(error))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest, largest))
+        print(json.dumps([messages, float(model(x)[0].sum()), float(model.load(path)(x)[0].sum())]))
+    """
+    messages, *sums = in_new_process(program, tmp_path / "model.so")
+    for message, culprit in zip(messages, ["model.so", "TMPDIR", "TMPDIR"] * 2, strict=True):
+        assert culprit in message
+    assert sums == [256 * 256] * 2 and os.listdir(tmp_path) == ["model.so"]
 
 
 @pytest.mark.parametrize("from_a_kernel", [False, True])

@@ -1,3 +1,7 @@
+import errno
+import os
+import stat
+
 import pytest
 
 import d2py
@@ -60,3 +64,31 @@ def test_a_tilde_is_the_home_folder_as_it_is_for_reading(tmp_path, monkeypatch):
     with atomic_write("~/model.so") as draft:
         draft.write_text("new")
     assert (tmp_path / "home/model.so").read_text() == "new"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o755])
+def test_a_replaced_file_keeps_its_permissions(tmp_path, mode):
+    (path := tmp_path / "model.so").touch()
+    path.chmod(mode)
+    os.utime(path, (0, 0))
+    with atomic_write(path) as draft:
+        draft.write_text("new")
+        assert stat.S_IMODE(draft.parent.stat().st_mode) == 0o700
+    assert stat.S_IMODE(path.stat().st_mode) == mode
+    assert path.read_text() == "new" and path.stat().st_mtime > 0
+
+
+def test_a_pipe_is_not_replaced_even_through_a_link(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to(pipe)
+    for path in (pipe, link):
+        with pytest.raises(d2py.Error, match="is a pipe"), atomic_write(path) as draft:
+            draft.touch()
+    assert pipe.is_fifo() and link.is_symlink()
+
+
+def test_a_full_disk_is_an_error_that_names_the_file(tmp_path):
+    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    with pytest.raises(d2py.Error, match=r"a\.onnx: No space"), atomic_write(tmp_path / "a.onnx"):
+        raise full
+    assert not list(tmp_path.iterdir())

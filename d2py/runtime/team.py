@@ -1,0 +1,124 @@
+"""The threads that help a caller with a model's parallel loops.
+
+TVM's own pool belongs to one calling thread, and waits for each of its workers: it is slow to
+start and to end, and it hangs in a forked process, where the workers are gone. A team is lent to
+one call at a time, and its caller does any task that no helper has begun. The machine code for
+that is in every model; `d2py.cpu.launcher` generates it. Taught in :doc:`/doc/deploy/save-load`.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from d2py.runtime.native import FFI_LIBRARY
+from d2py.utils.cores import usable_cores
+
+# Saved files depend on all of these. For another layout, give the two functions other names.
+LAUNCH, SERVE = "d2py_team_launch", "d2py_team_serve"
+STREAM = 1, 1  # a caller's board is its "stream" on this device: TVM keeps one for each thread
+ROW = 16  # 64-bit words; each thread's row of the board has its cache lines to itself
+TASKS = 1  # the word of row 0 that says into how many tasks a loop is split
+
+PATIENCE = 2000  # how often a helper looks for a task before it sleeps: one or two milliseconds
+
+_set_stream = ctypes.PyDLL(FFI_LIBRARY).TVMFFIEnvSetStream
+_set_stream.argtypes = [ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p]
+_serve: Callable[[int, int, int], int] | None = None
+_idle: list["Team"] = []
+_teams: list["Team"] = []
+
+
+def is_installed() -> bool:
+    """Whether the code that TVM loads from now on runs its parallel loops on teams."""
+    return _serve is not None
+
+
+def install(launch: int, serve: int, owner: object) -> None:
+    """Takes the addresses of the two functions, and keeps the `owner` of their code for ever."""
+    global _serve
+    if _serve is None:
+        _keep(owner)
+        register = ctypes.CDLL(FFI_LIBRARY).TVMFFIEnvModRegisterContextSymbol
+        register(b"__TVMBackendParallelLaunch", ctypes.c_void_p(launch))
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *[ctypes.c_int32] * 2)
+        _serve = prototype(serve)
+
+
+def run(function: Callable[[], Any], threads: int) -> Any:
+    """Calls `function` in this thread, with its parallel loops shared among `threads`."""
+    team = _borrow(threads) if threads > 1 else None
+    outer = ctypes.c_void_p()  # a kernel may call Python, and that another model
+    try:
+        _set_stream(*STREAM, (team or _alone).address, ctypes.byref(outer))
+        if team:
+            team.wake(threads)
+        return function()
+    finally:
+        _set_stream(*STREAM, outer, None)
+        if team:
+            team.wanted = 0
+            _idle.append(team)
+
+
+class Team:
+    """A board on which a caller offers tasks, and the helpers that watch a row each."""
+
+    def __init__(self, rows: int) -> None:
+        words = np.zeros((rows + 1) * ROW, np.int64)
+        _keep(words)
+        self.board = words[-words.ctypes.data // 8 % ROW :]
+        self.board[TASKS], self.tasks = 1, 1
+        self.address = self.board.ctypes.data
+        self.wanted = 0  # threads, while a call runs
+        self.awake: list[threading.Event] = []
+
+    def wake(self, threads: int) -> None:
+        """Has `threads - 1` helpers watch the board. It does not wait for them."""
+        if self.tasks != threads:
+            self.board[TASKS] = self.tasks = threads
+        self.wanted = threads
+        while len(self.awake) < threads - 1:
+            awake = threading.Event()
+            arguments = len(self.awake) + 1, awake
+            threading.Thread(target=self._help, name="d2py", args=arguments, daemon=True).start()
+            self.awake.append(awake)
+        for awake in self.awake[: threads - 1]:
+            if not awake.is_set():
+                awake.set()
+
+    def _help(self, row: int, awake: threading.Event) -> None:
+        assert _serve is not None
+        while awake.wait():
+            _serve(self.address, row, PATIENCE)
+            awake.clear()
+            if row < self.wanted:  # the call goes on, or the next has begun
+                awake.set()
+
+
+def _borrow(threads: int) -> Team | None:
+    """An idle team. There is none when other calls keep all the cores busy already."""
+    try:
+        return _idle.pop()
+    except IndexError:
+        if _teams and (len(_teams) + 1) * threads > len(usable_cores()):
+            return None
+        _teams.append(team := Team(os.cpu_count() or threads))
+        return team
+
+
+def _keep(owner: object) -> None:
+    """Python's exit must not free what a helper may still be reading."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+def _forget_helpers() -> None:
+    _idle.clear()
+    _teams.clear()
+
+
+_alone = Team(1)
+os.register_at_fork(after_in_child=_forget_helpers)

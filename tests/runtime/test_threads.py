@@ -1,0 +1,167 @@
+"""What a server does with a model: call it from many threads, fork, and pickle."""
+
+import copy
+import os
+import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.script import tirx as T
+
+import d2py
+from d2py.runtime import threads
+from d2py.utils.cores import usable_cores
+from tests.cpu.support import assert_close, module
+from tests.runtime.support import in_new_process, linux_only
+
+X = np.arange(8, dtype="float32")
+two_cores = pytest.mark.skipif(len(usable_cores()) < 2, reason="needs two cores")
+
+
+@T.prim_func(private=True, s_tir=True)
+def visiting(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in T.parallel(8):
+        T.call_packed("tests.visit", i)
+        y[i] = x[i] + 1
+
+
+@T.prim_func(private=True, s_tir=True)
+def with_barrier(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    with T.attr(0, "pragma_parallel_launch_point", 1):
+        for i in T.parallel(8, annotations={"pragma_parallel_barrier_when_finish": 1}):
+            y[i] = x[i]
+        for i in T.parallel(4):
+            y[i] += y[i + 4]
+
+
+def calling(kernel):
+    def body(x):
+        return relax.call_tir(relax.BlockBuilder.current().add_func(kernel, "kernel"), [x], x.ty)
+
+    return module(body, X)
+
+
+@pytest.fixture
+def visited():
+    """`visited(visit, threads)` is a model that calls `visit(i)` within its parallel loop."""
+
+    def build(visit, threads):
+        tvm.register_global_func("tests.visit", visit, override=True)
+        return d2py.build(calling(visiting), threads=threads)
+
+    return build
+
+
+@two_cores
+@pytest.mark.parametrize("count", [1, 2])
+def test_threads_holds_in_any_calling_thread(visited, count):
+    seen, together = set(), threading.Barrier(count, timeout=60)
+
+    def visit(_):
+        seen.add(threading.get_ident())
+        together.wait()
+
+    def threads_in_a_call():
+        seen.clear()
+        np.testing.assert_array_equal(model(X)[0], X + 1)
+        assert threading.get_ident() in seen
+        return len(seen)
+
+    model = visited(visit, count)
+    with ThreadPoolExecutor(1) as pool:
+        assert threads_in_a_call() == pool.submit(threads_in_a_call).result() == count
+
+
+@two_cores
+@pytest.mark.parametrize("failing", [0, 4])
+def test_a_failed_task_fails_its_call_and_no_other(visited, failing):
+    failures, together = [failing], threading.Barrier(2, timeout=60)
+
+    def visit(i):
+        if i in (0, 4):  # each thread's first
+            together.wait()
+        if i in failures:
+            raise RuntimeError("This task failed.")
+
+    model = visited(visit, 2)
+    with pytest.raises(RuntimeError, match="failed"):
+        model(X)
+    failures.clear()
+    np.testing.assert_array_equal(model(X)[0], X + 1)
+
+
+def test_a_kernel_with_a_barrier_between_its_loops_is_right():
+    assert d2py.build(calling(with_barrier))(X)[0].tolist() == [4, 6, 8, 10, 4, 5, 6, 7]
+
+
+@two_cores
+def test_stock_tvm_keeps_its_own_pool(model):
+    seen, together = set(), threading.Barrier(2, timeout=60)
+
+    def visit(_):
+        seen.add(threading.get_ident())
+        together.wait()
+
+    tvm.register_global_func("tests.visit", visit, override=True)
+    threads.use_threads(2)
+    y = tvm.runtime.tensor(np.zeros_like(X))
+    tvm.compile(visiting.with_attr("global_symbol", "main"), "llvm")(tvm.runtime.tensor(X), y)
+    assert len(seen) == 2 and y.numpy().tolist() == (X + 1).tolist()
+
+
+@linux_only
+def test_callers_that_end_leave_no_threads(model, toy):
+    def request():
+        model(*toy[1])
+        counts.append(len(os.listdir("/proc/self/task")))
+
+    counts = []
+    for _ in range(50):
+        (caller := threading.Thread(target=request)).start()
+        caller.join()
+    assert len(counts) == 50 and np.median(counts) <= counts[0]
+
+
+@linux_only
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_run_a_model_that_has_run_in_their_parent(saved, toy, tmp_path, method):
+    np.savez(tmp_path / "inputs.npz", *toy[1])
+    program = """
+        import json, multiprocessing, operator, os, sys, numpy, d2py
+        _, path, inputs, method = sys.argv
+        model, (x, y) = d2py.Model.load(path, threads=2), numpy.load(inputs).values()
+        wanted = model(x, y)[0]
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            pickled = pool.apply_async(operator.call, (model, x, y)).get(100)[0]
+        if not os.fork():  # a worker of a preloading server, which ends as a program does
+            results = model(x, y)[0], d2py.Model.load(path)(x, y)[0]
+            sys.exit(not all(numpy.array_equal(result, wanted) for result in results))
+        print(json.dumps([numpy.array_equal(pickled, wanted), os.wait()[1]]))
+    """
+    assert in_new_process(program, saved, tmp_path / "inputs.npz", method) == [True, 0]
+
+
+def test_a_built_model_can_be_pickled_and_copied(toy, asset):
+    asset("g++")
+    model = d2py.build(toy[0], threads=1)
+    for _ in range(2):
+        model = pickle.loads(pickle.dumps(model))
+    for each in (model, copy.deepcopy(model)):
+        assert each.threads == 1
+        assert_close(each(*toy[1])[0], toy[2][0])
+
+
+def test_tvms_line_about_clock_speeds_is_kept_from_users(monkeypatch, capfd):
+    def noisy(name):
+        return lambda *_: os.write(2, b"more than two frequencies detected!" * ("config" in name))
+
+    monkeypatch.setattr(threads, "pool_would_warn", lambda: True)
+    monkeypatch.setattr(threads.tvm_ffi, "get_global_func", noisy)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(threads.use_threads, 1).result()
+    os.write(2, b"what follows is shown")
+    assert capfd.readouterr().err == "what follows is shown"
