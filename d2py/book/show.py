@@ -1,9 +1,12 @@
-"""Text for a page's outputs: IR excerpts, diffs, tables and numbers for the prose."""
+"""Text for a page's outputs: IR excerpts, source, diffs, tables and numbers for the prose."""
 
 import difflib
 import html
+import inspect
 import numbers
+import pkgutil
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -31,6 +34,17 @@ def ir(item: Any, start: str = "", lines: int = 30, language: str = "python") ->
     code("\n".join(before + _head(text[first:], lines)), language)
 
 
+def source(name: str, start: str = "", end: str = "") -> None:
+    """Show the source of "module:function", or of a module from the text `start` up to `end`."""
+    module = name.partition(":")[0]
+    text = inspect.getsource(pkgutil.resolve_name(name if ":" in name else f"{name}:"))
+    for marker in (start, end):
+        if marker not in text:
+            raise InputError(f"The source of {name} does not hold {marker!r}.")
+    text = text[text.index(start) : text.index(end) if end else None]
+    code(f"# From {module.replace('.', '/')}.py\n{textwrap.dedent(text).rstrip()}")
+
+
 def diff(before: Any, after: Any, context: int = 2, lines: int = 40) -> None:
     """Show what changed between two modules, functions or texts."""
     changes = list(difflib.unified_diff(_script(before), _script(after), n=context, lineterm=""))
@@ -54,7 +68,7 @@ def ops(*mod: Any, **mods: Any) -> None:
 
 def table(rows: Iterable[Sequence[Any]], header: Sequence[str]) -> None:
     """Show rows as a table. Cells stay text; a float gets three significant digits or more."""
-    cells = [[_text(cell) for cell in row] for row in rows]
+    cells = [[number(cell) for cell in row] for row in rows]
     numeric = [
         all(re.match(r"[-+−]?\.?\d|$", row[column]) for row in cells)
         for column in range(len(header))
@@ -76,12 +90,13 @@ def table(rows: Iterable[Sequence[Any]], header: Sequence[str]) -> None:
     display({"text/html": markup, "text/plain": plain}, raw=True)
 
 
-def glue(**values: Any) -> None:
-    """Keep values for the prose: after `glue(speed=f"{x:.1f}")`, write {glue:text}`speed`."""
-    prefix = "application/papermill.record/"  # marks an output that MyST-NB keeps and hides
-    for name, value in values.items():
-        scrap = {"scrapbook": {"name": name, "mime_prefix": prefix}}
-        display({f"{prefix}text/plain": _text(value)}, raw=True, metadata=scrap)
+def number(value: Any) -> str:
+    """A number as text, with three significant digits or more. Anything else as `str` has it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return str(value)
+    real = float(value)
+    whole = isinstance(value, numbers.Integral) or abs(real) >= 100
+    return f"{real:,.0f}" if whole else f"{real:.3g}"
 
 
 def callee(call: relax.Call) -> str:
@@ -90,14 +105,6 @@ def callee(call: relax.Call) -> str:
     target = call.args[0] if operator.startswith("call_") else call.op
     names = (getattr(target, key, None) for key in ("name_hint", "global_symbol", "name"))
     return str(next(filter(None, names), operator)).removeprefix("relax.")
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        return str(value)
-    number = float(value)
-    whole = isinstance(value, numbers.Integral) or abs(number) >= 100
-    return f"{number:,.0f}" if whole else f"{number:.3g}"
 
 
 def _script(item: Any) -> list[str]:
