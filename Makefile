@@ -13,13 +13,13 @@ export PATH := $(BIN):$(PATH)
 .PHONY: book page new lab test test-site lint format types bench clean help
 
 book: $(READY) ## Execute every page and build the site
-	@"$(BIN)/python" -m d2py.book build
+	@"$(BIN)/python" -m tools build
 
 page: $(READY) ## Execute and render one page: make page PAGE=ops/hardswish
-	@"$(BIN)/python" -m d2py.book page $(PAGE)
+	@"$(BIN)/python" -m tools page $(PAGE)
 
 new: $(READY) ## Start a page from the template: make new PAGE=ops/gelu
-	@"$(BIN)/python" -m d2py.book new $(PAGE)
+	@"$(BIN)/python" -m tools new $(PAGE)
 
 lab: $(READY) ## Open the pages as notebooks
 	@mkdir -p "$(LAB_SETTINGS)"
@@ -36,11 +36,11 @@ test-site: book ## Test the built site in Chromium, and its notebooks outside th
 lint: $(READY) ## Check the style of the code and of the pages' cells
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	"$(BIN)/python" -m d2py.book lint
+	"$(BIN)/python" -m tools lint
 
 format: $(READY) ## Mend what `make lint` can mend; with PAGE=..., on that page alone
 	$(if $(PAGE),,"$(BIN)/ruff" check --fix-only && "$(BIN)/ruff" format)
-	"$(BIN)/python" -m d2py.book format $(PAGE)
+	"$(BIN)/python" -m tools format $(PAGE)
 
 types: $(READY) ## Check the type annotations
 	"$(BIN)/mypy"

@@ -4,7 +4,7 @@ copyright: "2027"
 only_build_toc_files: false # a page that is missing from _toc.yml then fails the build
 
 execute:
-  execute_notebooks: "off" # d2py.book.extension executes the pages before MyST-NB renders them
+  execute_notebooks: "off" # tools/extension.py executes the pages before MyST-NB renders them
 
 parse:
   myst_enable_extensions: [colon_fence, deflist, dollarmath]
@@ -22,7 +22,7 @@ sphinx:
       - sphinx_book_theme
       - sphinx.ext.autodoc
       - sphinx.ext.napoleon
-      - d2py.book.extension
+      - tools.extension
     include_patterns: ["doc/**.md"]
     exclude_patterns: [doc/_template.md, "**.ipynb_checkpoints", .venv, _build, _scratch]
     nb_custom_formats:

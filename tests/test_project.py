@@ -16,7 +16,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import d2py
-from d2py.book import pages
+from tools import pages
 
 ROOT = Path(__file__).parents[1]
 # A part of d2py imports only from those before it.
@@ -38,6 +38,7 @@ ORDER = [
     "cli",
 ]
 SOURCES = sorted(set(ROOT.glob("d2py/**/*.py")) - {ROOT / "d2py/__init__.py"})
+TOOLS = sorted(ROOT.glob("tools/*.py"))
 PAGES = sorted(ROOT.glob("doc/**/[!_]*.md"))
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
@@ -61,7 +62,7 @@ def upward_imports(source, part):
 
 
 def read_page(path):
-    return pages.read(path.read_text("utf-8"), path)
+    return pages.read(path.read_text("utf-8"))
 
 
 def declared(*extras):
@@ -116,8 +117,7 @@ def test_pages_and_benchmarks_take_the_imagenet_photos_from_one_place():
 def test_the_notebooks_extra_has_all_that_a_page_imports():
     from IPython.core.inputtransformer2 import TransformerManager
 
-    site_tools = {"extension.py", "download.py", "pages.py", "__main__.py"}
-    sources = [path.read_text() for path in SOURCES if path.name not in site_tools]
+    sources = [path.read_text() for path in SOURCES]
     cells = [cell for path in PAGES for _, cell in pages.code_cells(read_page(path))]
     sources += [TransformerManager().transform_cell(cell.source) for cell in cells]
     modules = {name.split(".")[0] for source in sources for name in imports(source)}
@@ -158,7 +158,7 @@ def test_every_entry_of_the_api_page_links_to_the_page_that_teaches_it():
 
 
 def test_troubleshooting_quotes_messages_that_exist():
-    trees = [ast.parse(path.read_text()) for path in [*SOURCES, ROOT / "set_env.py"]]
+    trees = [ast.parse(path.read_text()) for path in [*SOURCES, *TOOLS, ROOT / "set_env.py"]]
     constants = (
         node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)
     )

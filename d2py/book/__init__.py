@@ -1,4 +1,4 @@
-"""What only the pages need: assets, shared models, ways to show a module, and the site's build."""
+"""What only the pages need: assets, shared models, and ways to show a module."""
 
 from pathlib import Path
 

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from d2py.book.pages import ABSOLUTE_PATH
+from tools.execution import ABSOLUTE_PATH
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]

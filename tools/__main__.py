@@ -4,18 +4,17 @@ import argparse
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import nbformat
 from jupyter_book.sphinx import build_sphinx
 
-from d2py.book import assets, pages
-from d2py.book.extension import inputs_digest
+from d2py.book import assets
 from d2py.utils.file import atomic_write
+from tools import pages
+from tools.extension import inputs_digest
+from tools.lint import lint
 
 TOC = Path("_toc.yml")
 
@@ -49,8 +48,10 @@ def page(path: Path) -> bool:
         "book_rerun": True,
         "suppress_warnings": ["myst.domains", "myst.xref_missing", "ref", "toc"],
     }
+    rendered = site / f"{name}.html"
     succeeded = _sphinx(site, use_external_toc=False, **settings)
-    print(f"The page is at {(site / f'{name}.html').resolve().as_uri()}")
+    if succeeded:
+        print(f"The page is at {rendered.resolve().as_uri()}")
     return succeeded
 
 
@@ -76,34 +77,6 @@ def new(path: Path) -> bool:
     return True
 
 
-def lint(paths: list[Path], fix: bool) -> bool:
-    """Run ruff on the pages' cells, which it can read only as notebooks."""
-    ruff = [sys.executable, "-m", "ruff", "--config", str(Path("pyproject.toml").resolve())]
-    steps = [["check", "--fix"], ["format"]] if fix else [["check"], ["format", "--diff"]]
-    with TemporaryDirectory() as folder:
-        copies = {path: Path(folder, path).with_suffix(".ipynb") for path in paths}
-        for path, copy in copies.items():
-            notebook = pages.read(path.read_text("utf-8"), path)
-            notebook.cells = [cell for _, cell in pages.code_cells(notebook)]
-            _write(copy, nbformat.writes(notebook))
-        if fix:  # format first, or lines that it would wrap are reported as too long
-            subprocess.run([*ruff, "format", "--quiet"], cwd=folder, check=False)
-        codes = [subprocess.run([*ruff, *step], cwd=folder).returncode for step in steps]
-        for path, copy in copies.items() if fix else ():
-            _put_back(path, nbformat.read(copy, as_version=4))
-    return not any(codes)
-
-
-def _put_back(path: Path, mended: nbformat.NotebookNode) -> None:
-    text = path.read_text("utf-8")
-    lines = text.splitlines(keepends=True)
-    cells = zip(pages.code_cells(pages.read(text, path)), mended.cells)
-    for (line, old), cell in reversed(list(cells)):
-        lines[line - 1 :] = ["".join(lines[line - 1 :]).replace(old.source, cell.source, 1)]
-    if "".join(lines) != text:
-        _write(path, "".join(lines))
-
-
 def _write(path: Path, text: str) -> None:
     with atomic_write(path) as draft:
         draft.write_text(text, "utf-8")
@@ -121,14 +94,14 @@ def _sphinx(site: Path, use_external_toc: bool = True, **settings: Any) -> bool:
 
 
 def _main() -> bool:
-    parser = argparse.ArgumentParser(prog="python -m d2py.book", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools", description=__doc__)
     parser.add_argument("action", choices=["build", "page", "new", "lint", "format"])
     parser.add_argument("page", nargs="?", default="", help="such as ops/hardswish")
     args = parser.parse_args()
     if args.action == "build":
         return build()
     if args.action in ("lint", "format") and not args.page:
-        return lint(sorted(Path("doc").rglob("*.md")), fix=args.action == "format")
+        return lint(pages.every_page(), fix=args.action == "format")
     name = args.page.removeprefix("doc/").removesuffix(".md")
     if not re.fullmatch(r"[\w-]+(/[\w-]+)?", name):
         sys.exit("Name a page in letters, digits and hyphens, as in PAGE=ops/hardswish.")

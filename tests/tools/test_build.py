@@ -9,28 +9,33 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from d2py.book import pages
-from d2py.book.download import standalone
-
 ROOT = Path(__file__).parents[2]
+HEADER = (ROOT / "doc/_template.md").read_text().partition("# Title")[0]
 
 
 def page(*cells, assets="", prose=""):
-    header = f"---\nfile_format: mystnb\nkernelspec: {{name: python3}}\nassets: [{assets}]\n---\n"
-    code = "".join(f"\n```{{code-cell}} python\n{cell}\n```\n" for cell in cells)
-    return f"{header}# Title\n{code}\n{prose}\n"
+    header = HEADER.replace("assets: []", f"assets: [{assets}]")
+    code = "".join(f"\n```{{code-cell}} ipython3\n{cell}\n```\n" for cell in cells)
+    return f"{header}# Title\n{code}\n{prose}".rstrip() + "\n"
+
+
+def line_of(text, part):
+    return text[: text.index(part)].count("\n") + 1
 
 
 class Book:
     def __init__(self, root):
         self.root = root
         (root / "doc/ops").mkdir(parents=True)
-        for folder in ("d2py", "doc/_static"):
+        for folder in ("d2py", "tools", "doc/_static"):
             shutil.copytree(ROOT / folder, root / folder)
         for file in ("_config.yml", "pyproject.toml", "doc/_template.md"):
             shutil.copy(ROOT / file, root / file)
-        (root / "set_env.py").touch()  # the real one takes seconds to import
-        self.write("index", "# Home\n")
+        # The real one takes seconds to import.
+        (root / "set_env.py").write_text(
+            "import warnings; warnings.filterwarnings('ignore', 'IProgress')"
+        )
+        self.write("index", page())
 
     def write(self, name, text):
         (self.root / f"doc/{name}.md").write_text(text)
@@ -49,7 +54,7 @@ class Book:
             "XDG_CACHE_HOME": str(self.root),
             "PYTHONPATH": str(self.root),
         }
-        command = [sys.executable, "-m", "d2py.book", *arguments]
+        command = [sys.executable, "-m", "tools", *arguments]
         run = subprocess.run(
             command, cwd=self.root, env=os.environ | settings, capture_output=True, text=True
         )
@@ -66,21 +71,33 @@ def book(tmp_path):
 
 def test_building_with_a_missing_asset_then_strictly_then_after_an_edit(book):
     solution = ":tags: [solution]\nassert 6 * 7 == 42"
-    book.write("ops/sum", page("import set_env\nprint(40 + 2)", solution, prose="$x^2$"))
-    needy = ["import set_env", "assert 1 + 1 == 2"]
-    book.write("ops/needy", page(*needy, assets="vot15_bag", prose="IoU {glue:text}`iou`."))
+    prose = "$x^2$ is {eval}`total`."
+    book.write("ops/sum", page("import set_env\nprint(total := 40 + 2)", solution, prose=prose))
+    needy = [
+        "import set_env\nfrom d2py.book import assets\niou = 'stale'",
+        "import math\nfolder = assets.asset('vot15_bag')\niou = 0.5",
+        "print('IoU', 'of', iou)",
+        "assert math.isqrt(49) == 7\nprint('free', 'cell')",
+    ]
+    book.write("ops/needy", page(*needy, assets="vot15_bag", prose="IoU {eval}`iou`."))
     book.list("ops/sum", "ops/needy")
 
     status, log = book.run("build")
     assert status == 0, log
-    assert "Not executed: doc/ops/needy" in log
+    assert "Not executed: doc/ops/needy, 2 of 4 cells" in log
     notice = book.built("doc/ops/needy.html")
-    assert all(part in notice for part in ("not executed", "siamese-fc", "D2PY_ASSETS", "IoU ?."))
+    assert all(
+        part in notice for part in ("not executed", "siamese-fc", "D2PY_ASSETS", ">?</span>")
+    )
+    assert "free cell" in notice
+    assert "IoU of" not in notice
     site = book.built("doc/ops/sum.html")
-    assert all(part in site for part in ("Show the solution", "<math", "ops/sum.ipynb"))
+    assert all(
+        part in site for part in ("Show the solution", "<math", ">42</span>", "ops/sum.ipynb")
+    )
     notebook = nbformat.reads(book.built("_notebooks/doc/ops/sum.ipynb"), as_version=4)
     nbformat.validate(notebook)
-    assert notebook.cells[1].outputs[0].text == "42\n"
+    assert notebook.cells[2].outputs[0].text == "42\n"
 
     status, log = book.run("build", strict="1")
     assert status != 0
@@ -89,14 +106,14 @@ def test_building_with_a_missing_asset_then_strictly_then_after_an_edit(book):
 
     (book.root / "d2py/utils/new.py").touch()
     (book.root / "vot15_bag").mkdir()
-    book.write("ops/needy", page(*needy, assets="vot15_bag"))
     status, log = book.run("build", strict="1")
     assert status == 0, log
     assert "2 executed" in log
+    assert "IoU of 0.5" in book.built("doc/ops/needy.html")
     assert "(cached)" not in log
 
     assert "Nothing has changed" in book.run("build")[1]
-    book.write("index", "# Home\n\n{doc}`nowhere`\n")
+    book.write("index", "# Home\n\n[Lost](nowhere.md)\n")
     assert book.run("build")[0] != 0
 
 
@@ -105,20 +122,20 @@ def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
     book.write(
         "ops/sloppy", page("import os, warnings; warnings.warn('old')", "print(os.__file__)")
     )
-    book.write("ops/stray", "# Stray\n\n{doc}`nowhere`\n")
+    book.write("ops/stray", "# Stray\n\n[Lost](nowhere.md)\n")
     book.list("ops/fails", "ops/sloppy")
     for strict in ("", "1"):
         status, log = book.run("build", strict=strict)
         assert status != 0
         for message in [
-            "fails.md:12: WARNING: code cell 2 failed",
+            "fails.md:19: WARNING: code cell 2 failed",
             "AssertionError: one is not two",
             "must start with `import set_env`",
             "no assertion",
             "prints a warning",
             "prints an absolute path",
             "isn't included in any toctree",
-            "unknown document: 'nowhere'",
+            "stray.md:3: WARNING: 'myst' cross-reference target not found: 'nowhere.md'",
         ]:
             assert message in log
 
@@ -132,7 +149,7 @@ def test_a_stray_warning_fails_only_a_strict_build(book):
 
     status, log = book.run("build")
     assert status == 0, log
-    assert "doc/ops/noisy.md:12: the cell prints a warning or a log:\nodd CPU" in log
+    assert "doc/ops/noisy.md:19: the cell prints a warning or a log:\nodd CPU" in log
     assert "doc/index.html" in book.built("index.html")
 
     status, log = book.run("build", strict="1")
@@ -156,22 +173,29 @@ def test_a_new_page_is_listed_is_clean_and_runs(book):
     assert "already exists" in book.run("new", "ops/gelu")[1]
     status, log = book.run("format", "ops/gelu")
     assert status != 0
-    assert "Undefined name" in log
+    assert "doc/ops/gelu.md:20: F821 Undefined name" in log
     assert (book.root / "doc/ops/gelu.md").read_text() == page("import set_env", "x = undefined")
 
 
-def test_a_notebook_names_a_linked_page_by_its_title(tmp_path):
-    (tmp_path / "doc/ops").mkdir(parents=True)
-    (tmp_path / "doc/ops/gelu.md").write_text("---\nassets: []\n---\n# Smooth gates\n")
-    text = "{doc}`/doc/ops/gelu`, {doc}`gelu`, {doc}`this <gelu>`"
-    page = standalone(pages.read(text, tmp_path), tmp_path, "doc/ops/relu")
-    assert page.cells[0].source == "*Smooth gates*, *Smooth gates*, *this*"
+def test_a_typo_is_reported_with_its_page_and_line(book):
+    good = page("import set_env", ":tags: [solution]\n\nassert 2 > 1", prose="Text,\nand $x^2$.")
+    typos = {
+        "tags": ("[solution]", "[solution"),
+        "header": ("assets: []", "assets: [g++"),
+        "formula": ("x^2", r"\frac{x"),
+        "value": ("$x^2$", "{eval}`absent`"),
+    }
+    for name, (right, wrong) in typos.items():
+        book.write(f"ops/{name}", good.replace(right, wrong))
+    book.list(*(f"ops/{name}" for name in typos))
+    status, log = book.run("build")
+    assert status != 0
+    assert "Traceback" not in log
+    for name, (right, _) in typos.items():
+        assert f"doc/ops/{name}.md:{line_of(good, right)}: WARNING" in log
 
-
-def test_a_notebook_holds_the_source_that_its_page_includes(tmp_path):
-    (tmp_path / "code.py").write_text("def first():\n    pass\n\n\ndef second():\n    return 2\n")
-    text = "```{literalinclude} /code.py\n:pyobject: second\n:dedent: 4\n```\n\n"
-    text += "```{warning}\nMind it.\n```"
-    assert standalone(pages.read(text, tmp_path), tmp_path, "doc/page").cells[0].source == (
-        "From `code.py`:\n\n```python\ndef second():\n    return 2\n```\n\n> **Warning.** Mind it."
-    )
+    for command in ("page", "format"):
+        status, log = book.run(command, "ops/tags")
+        assert status != 0
+        assert f"doc/ops/tags.md:{line_of(good, '[solution]')}:" in log
+        assert "file://" not in log
