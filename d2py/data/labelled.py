@@ -1,10 +1,12 @@
 """Photos with their right answers: YOLO boxes, ImageNet classes and VOT tracks."""
 
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from d2py.data.label_files import match_labels
 from d2py.data.photos import FilePath, photo_files, read_photo
 from d2py.errors import InputError
 
@@ -24,15 +26,21 @@ def read_yolo_labels(photos: FilePath, labels: FilePath) -> list[BoxedPhoto]:
     """Each photo of one folder, with the boxes in the text file of the same name in another.
 
     A line is `class x y width height`: a box's centre and size, as shares of the photo's size.
-    A photo without a file shows no object.
+    A photo without a file shows no object. Names may differ in case and in Unicode form. Labels
+    that belong to no photo draw a warning, or an error if they seem meant for one.
 
     Taught in :doc:`/doc/yolo/detection`.
     """
-    paths = photo_files(photos)
-    files = {file.stem: file for file in Path(labels).expanduser().glob("*.[tT][xX][tT]")}
-    if not any(path.stem in files for path in paths):
-        raise InputError(f"{labels} holds no .txt file that is named like a photo in {photos}.")
-    return [_boxed_photo(path, files.get(path.stem)) for path in paths]
+    files, unused = match_labels(photos, labels)
+    if unused:
+        bare = sum(file is None for file in files.values())
+        warnings.warn(
+            f"No photo in {photos} is named like {unused[0]}. Such label files are left out "
+            f"({len(unused)} in all), and photos without a file ({bare}) count as showing no "
+            "object. Rename or remove these labels.",
+            stacklevel=2,
+        )
+    return [_boxed_photo(path, file) for path, file in files.items()]
 
 
 def read_coco_sample(root: FilePath, split: str = "val") -> list[BoxedPhoto]:
@@ -41,9 +49,11 @@ def read_coco_sample(root: FilePath, split: str = "val") -> list[BoxedPhoto]:
     Taught in :doc:`/doc/yolo/detection`.
     """
     folder = f"{split}2017"
-    return read_yolo_labels(
+    # The sample is published with two label files whose photos are not in it.
+    files, _ = match_labels(
         Path(root, "images", folder), Path(root, "object_detection", "labels", folder)
     )
+    return [_boxed_photo(path, file) for path, file in files.items()]
 
 
 def read_imagenet_sample(folder: FilePath) -> list[tuple[Path, int]]:

@@ -1,42 +1,62 @@
 """Finding photos in a folder, and reading any of them as upright 8-bit RGB."""
 
+import io
 import os
 from pathlib import Path
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageFile
 
 from d2py.errors import InputError
 
 FilePath = str | os.PathLike[str]
-Photo = FilePath | Image.Image | np.ndarray
+Photo = FilePath | bytes | Image.Image | np.ndarray
 
-SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif", ".tif", ".tiff", ".gif")
+# Pillow reads more, but a .psd, .pdf or .ico beside the photos is not one of them.
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".gif"),
+    *(".tif", ".tiff", ".bmp", ".dib", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx"),
+    *(".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".qoi"),
+)
+_PLUG_IN_SUFFIXES = (".heic", ".heif", ".hif", ".jxl")
+_UPRIGHT = {  # what each EXIF orientation asks for
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def photo_files(folder: FilePath) -> list[Path]:
     """The photos in a folder, sorted by name. Subfolders, hidden and other files are passed over.
+
+    HEIC and JPEG XL files count once a plug-in for them is registered with Pillow.
 
     Taught in :doc:`/doc/yolo/preprocessing`.
     """
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Pass the folder that holds the photos.")
+    suffixes = SUFFIXES + tuple(suffix for suffix in _PLUG_IN_SUFFIXES if suffix in Image.EXTENSION)
     files = sorted(
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+        if path.suffix.lower() in suffixes and not path.name.startswith(".") and not path.is_dir()
     )
     if not files:
         raise InputError(
-            f"{folder} holds no photo ({', '.join(SUFFIXES)}). Subfolders are not searched."
+            f"{folder} holds no photo ({', '.join(suffixes)}). Subfolders are not searched. "
+            "For HEIC files, call pillow_heif.register_heif_opener() first."
         )
     return files
 
 
 def read_photo(photo: Photo) -> np.ndarray:
-    """A file, a Pillow image or an array as RGB pixels: uint8, of shape (height, width, 3).
+    """A file, its bytes, a Pillow image or an array as RGB pixels: uint8, (height, width, 3).
 
     EXIF rotation is applied, and transparency is dropped. An array is taken to be RGB, RGBA or
     grey already; OpenCV's BGR frames need `frame[..., ::-1]`.
@@ -45,15 +65,18 @@ def read_photo(photo: Photo) -> np.ndarray:
     """
     if isinstance(photo, np.ndarray):
         return _from_array(photo)
-    if not isinstance(photo, str | os.PathLike | Image.Image):
-        raise InputError(f"A photo is a path, a Pillow image or an array, not {type(photo)}.")
+    if not isinstance(photo, str | os.PathLike | bytes | Image.Image):
+        raise InputError(
+            f"A photo is a path, a file's bytes, a Pillow image or an array, not {type(photo)}."
+        )
     try:
         if isinstance(photo, Image.Image):
             return _from_image(photo)
-        with Image.open(Path(photo).expanduser()) as image:
+        file = io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).expanduser()
+        with Image.open(file) as image:
             return _from_image(image)
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        name = getattr(photo, "filename", "") or photo
+        name = "the bytes" if isinstance(photo, bytes) else getattr(photo, "filename", "") or photo
         # Ultralytics patches Pillow to import a plug-in after any failure, which hides the cause.
         cause = error.__context__ if isinstance(error, ImportError) else error
         raise InputError(
@@ -62,14 +85,35 @@ def read_photo(photo: Photo) -> np.ndarray:
 
 
 def _from_image(image: Image.Image) -> np.ndarray:
-    upright = ImageOps.exif_transpose(image)
+    upright = _upright(image)
+    # Pillow would clip 16 bits at 255. It holds those of a PGM file in 32.
+    if upright.mode.startswith("I;16") or (upright.mode, image.format) == ("I", "PPM"):
+        return _from_array((np.asarray(upright) >> 8).astype(np.uint8))
     if upright.mode in ("I", "F"):
         raise InputError("its 32-bit values have no fixed range")
-    if upright.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255
-        return _from_array((np.asarray(upright) >> 8).astype(np.uint8))
     if upright.mode == "P":  # straight to RGB, a palette with transparency draws a warning
         upright = upright.convert("RGBA")
     return np.array(upright.convert("RGB"))
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """Unlike Pillow's `exif_transpose`, this writes no tags back, which fails on a mistyped one."""
+    _load(image)
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    if isinstance(orientation, bytes):  # typed as a byte, where the standard has a short
+        orientation = int.from_bytes(orientation[:1])
+    return image.transpose(_UPRIGHT[orientation]) if orientation in _UPRIGHT else image
+
+
+def _load(image: Image.Image) -> None:
+    """Pillow maps an uncompressed TIFF whose name it knows, and then scrambles a turned one."""
+    if not isinstance(image, ImageFile.ImageFile):
+        return
+    name, image.filename = image.filename, ""
+    try:
+        image.load()  # which turns a TIFF upright, and removes its orientation
+    finally:
+        image.filename = name
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:

@@ -57,3 +57,55 @@ def test_track(tmp_path):
     (tmp_path / "imgs/2.jpg").touch()
     with pytest.raises(d2py.Error, match="1 lines for 2 frames"):
         read_track(tmp_path)
+
+
+def classes_by_photo(folder, photos, labels):
+    """Each label file holds one box, whose class is its place in `labels`."""
+    for name in photos:
+        Image.new("RGB", (8, 8)).save(folder / name)
+    for index, name in enumerate(labels):
+        (folder / name).write_text(f"{index} .5 .5 .2 .2\n")
+    if len(list(folder.iterdir())) < len(photos) + len(labels):
+        pytest.skip("this file system takes these names for one")
+    return [photo.classes.tolist() for photo in read_yolo_labels(folder, folder)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("photos", "labels", "expected"),
+    [
+        (["IMG_1.JPG", "b.jpg"], ["img_1.TXT", "._b.txt"], [[0], []]),
+        (["cafe\u0301.jpg", "\u00c9.jpg"], ["caf\u00e9.txt", "e\u0301.txt"], [[0], [1]]),
+        (["A.jpg", "a.jpg"], ["a.txt", "A.txt"], [[1], [0]]),
+        (["a.jpg", "a.png"], ["A.txt"], [[0], [0]]),
+    ],
+)
+def test_names_that_differ_in_case_or_form(tmp_path, photos, labels, expected):
+    assert classes_by_photo(tmp_path, photos, labels) == expected
+
+
+@pytest.mark.parametrize(
+    ("photos", "labels"),
+    [
+        (["A.jpg", "a.jpg"], ["a.txt"]),
+        (["ab.jpg"], ["Ab.txt", "aB.txt"]),
+        (["a.jpg"], ["a.txt", "a.TXT"]),
+    ],
+)
+def test_ambiguous_names(tmp_path, photos, labels):
+    with pytest.raises(d2py.Error, match="Cannot tell which labels"):
+        classes_by_photo(tmp_path, photos, labels)
+
+
+@pytest.mark.parametrize(
+    "name", ["\u00e9_01.jpg", "\u00e9_01.txt", "\u00e9_01 ", "\u00e9 1", "e_01"]
+)
+def test_label_that_misses_its_photo(tmp_path, name):
+    with pytest.raises(d2py.Error, match="seems meant for"):
+        classes_by_photo(tmp_path, ["a.jpg", "\u00e9_01.jpg"], ["a.txt", f"{name}.txt"])
+
+
+def test_label_without_a_photo(tmp_path):
+    (tmp_path / "classes.txt").write_text("cat\n")
+    with pytest.warns(UserWarning, match=r"11\.txt.*1 in all"):
+        assert classes_by_photo(tmp_path, ["1_1.jpg", "2.jpg"], ["2.txt", "11.txt"]) == [[], [0]]
