@@ -1,8 +1,7 @@
-"""Boxes as (left, top, right, bottom): their overlap, and the removal of duplicates."""
+"""Boxes as (left, top, right, bottom), and their overlap."""
 
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 
 
@@ -45,18 +44,3 @@ def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 def _area(start: np.ndarray, end: np.ndarray) -> np.ndarray:
     return np.maximum(end - start, 0).prod(axis=-1)
-
-
-def suppress(found: Detections, iou: float = 0.7) -> Detections:
-    """Non-maximum suppression: drop each box that overlaps a kept, better one of its class.
-
-    Taught in :doc:`/doc/yolo/detection`.
-    """
-    if not found:
-        return found
-    rectangles = found.boxes.astype(np.float64)
-    rectangles[:, 2:] -= rectangles[:, :2]
-    # Moved apart, boxes of different classes never overlap, so that one call serves all classes.
-    rectangles[:, 0] += found.classes * (float(np.ptp(found.boxes)) + 1)
-    kept = cv2.dnn.NMSBoxes(rectangles.tolist(), found.scores.tolist(), 0, iou)
-    return found[np.array(kept, np.intp)]
