@@ -6,6 +6,7 @@ import subprocess
 import sys
 import zipfile
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -126,12 +127,30 @@ class Program(Asset):
     def locate(self) -> Path:
         if found := shutil.which(self.name):
             return Path(found)
+        advice = f"On Debian or Ubuntu: sudo apt install {self.source}"
+        if sys.platform == "darwin":
+            advice = _ON_A_MAC.get(self.name, "On a Mac, run this page in a Linux container.")
         raise MissingAssetError(
-            f"The program {self.name} is missing. Install it and put it on the PATH. "
-            f"On Debian or Ubuntu: sudo apt install {self.source}"
+            f"The program {self.name} is missing. Install it and put it on the PATH. {advice}"
         )
 
 
+class OpenMP(Asset):
+    """The library that XGBoost's wheel brings along on Linux, but not on macOS."""
+
+    def locate(self) -> Path:
+        """XGBoost's folder, once it is seen to load."""
+        try:
+            xgboost = import_module("xgboost")
+        except ValueError as error:  # XGBoostError, which cannot be imported either
+            raise MissingAssetError(
+                f"XGBoost cannot load, most likely because {self.name} is missing. "
+                f"On a Mac: brew install {self.name}"
+            ) from error
+        return Path(str(xgboost.__file__)).parent
+
+
+_ON_A_MAC = {"g++": "On a Mac: xcode-select --install", "chromium": ""}
 _NANOTRACK = (
     "https://raw.githubusercontent.com/HonglinChu/SiamTrackers/"
     "248663fde6bf7c40190cf10ee396d5662919ecd3/NanoTrack/models/nanotrackv3"
@@ -195,6 +214,7 @@ _ASSETS = [
         "aarch64-linux-gnu-g++", "g++-aarch64-linux-gnu", "GPL-3.0 with the GCC runtime exception"
     ),
     Program("qemu-aarch64", "qemu-user", "GPL-2.0"),
+    OpenMP("libomp", "libomp", "Apache-2.0 with LLVM exceptions"),
     Program("chromium", "chromium", "BSD-3-Clause"),
 ]
 REGISTRY = {entry.name: entry for entry in _ASSETS}

@@ -1,6 +1,7 @@
 """Compiling run_model.cpp, and running saved models with it, on this CPU or on an emulated Arm."""
 
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +20,10 @@ def compile_runner(compiler: Path, wheels: Path, program: Path) -> None:
     for package in (wheels / "tvm", wheels / "tvm_ffi"):
         command += [f"-I{package}/include", f"-L{package}/lib", f"-Wl,-rpath,{package}/lib"]
     # The program names no symbol of the runtime, which registers its functions as it is loaded.
-    command += ["-Wl,--no-as-needed", "-ltvm_runtime", "-ltvm_runtime_extra", "-ltvm_ffi"]
+    # GNU's linker would drop such a library. Apple's keeps it, and refuses the option.
+    if sys.platform != "darwin" or "linux" in Path(compiler).name:
+        command.append("-Wl,--no-as-needed")
+    command += ["-ltvm_runtime", "-ltvm_runtime_extra", "-ltvm_ffi"]
     subprocess.run(command, check=True)
 
 

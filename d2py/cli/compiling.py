@@ -32,7 +32,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
     """Writes `options.output`, only if it passes the check. Returns the report."""
     isa, output = instruction_set(options.target), options.output
     check_threads(options.threads)
-    find_compiler(isa.architecture)
+    find_compiler(isa.cpu)
     if output.is_dir() or (
         output.exists() and options.model.exists() and output.samefile(options.model)
     ):

@@ -4,7 +4,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import tvm
-from tvm.target.codegen import llvm_cpu_has_features, llvm_get_cpu_archlist, llvm_get_system_triple
+from tvm.target.codegen import (
+    llvm_cpu_has_features,
+    llvm_get_cpu_archlist,
+    llvm_get_cpu_features,
+    llvm_get_system_triple,
+)
 
 from d2py.cpu.dot import Dot, Pairs, instruction, neon_pairs, plain_pairs, widening, x86_pairs
 from d2py.errors import InputError
@@ -43,7 +48,8 @@ class InstructionSet:
     def cpu(self) -> CPU:
         """The least CPU that runs this instruction set."""
         spelling = {"fma": "fma3", "neon": "asimd", "dotprod": "asimddp"}
-        return CPU(self.architecture, frozenset(spelling.get(f, f) for f in self.features))
+        features = frozenset(spelling.get(f, f) for f in self.features)
+        return CPU(self.architecture, features, _system(self.triple))
 
 
 _AVX2 = ("avx2", "fma", "f16c")
@@ -67,25 +73,43 @@ INSTRUCTION_SETS = {
         InstructionSet("generic", "", (), 4, 16, widening(plain_pairs), dot_registers=2),
     )
 }
+# What a word in a triple says of the operating system. Android's triples name Linux too.
+_SYSTEMS = {
+    "android": "android",
+    "linux": "linux",
+    "darwin": "darwin",
+    "macos": "darwin",
+    "wasm": "wasm",
+    "windows": "windows",
+    "freebsd": "freebsd",
+}
 Target: TypeAlias = str | InstructionSet | dict[str, Any] | tvm.target.Target | None
 
 
 def instruction_set(target: Target = None) -> InstructionSet:
     """The row for a name from the table, the best row for an LLVM target, or for this CPU.
 
+    Arm's names stand for boards, and so for Linux, even on Apple silicon. A row of the table
+    itself is built for this machine's system, if it has the row's architecture.
+
     Taught in :doc:`/doc/kernels/network`.
     """
-    if isinstance(target, InstructionSet):
-        return target if target.triple else instruction_set(target.name)
+    if isinstance(target, InstructionSet) and target.triple:
+        return target
     host = host_cpu()
     triple = str(llvm_get_system_triple())
-    if isinstance(target, str) and target in INSTRUCTION_SETS:
-        rows = [INSTRUCTION_SETS[target]]
-        if rows[0].architecture not in ("", host.architecture):
+    name = target.name if isinstance(target, InstructionSet) else target
+    if isinstance(name, str) and name in INSTRUCTION_SETS:
+        rows = [INSTRUCTION_SETS[name]]
+        board = isinstance(target, str) and rows[0].architecture == "aarch64"
+        other_architecture = rows[0].architecture not in ("", host.architecture)
+        if other_architecture or (board and _system(triple) != "linux"):
             triple = f"{rows[0].architecture}-linux-gnu"
     elif target is None:
         rows = [row for row in INSTRUCTION_SETS.values() if not host.lacks(row.cpu)]
     else:
+        if isinstance(target, dict) and target.get("kind") == "llvm":
+            target = {"mtriple": triple, **target}
         llvm = _llvm_target(target)
         triple = str(llvm.attrs.get("mtriple", triple))
         rows = [
@@ -102,6 +126,11 @@ def _architecture(triple: str) -> str:
     return triple.split("-")[0].replace("arm64", "aarch64")
 
 
+def _system(triple: str) -> str:
+    known = (system for word, system in _SYSTEMS.items() if word in triple)
+    return next(known, triple.partition("-")[2])
+
+
 def _llvm_target(target: Target) -> tvm.target.Target:
     advice = f"Pass one of {list(INSTRUCTION_SETS)}, or an LLVM target such as {{'kind': 'llvm'}}."
     try:
@@ -111,6 +140,15 @@ def _llvm_target(target: Target) -> tvm.target.Target:
     if llvm.kind.name != "llvm":
         raise InputError(f"The target {target!r} is not a CPU. {advice}")
     wanted = target.get("mcpu") if isinstance(target, dict) else None
-    if wanted and wanted not in llvm_get_cpu_archlist(llvm):
+    if wanted and not _is_known(wanted, llvm):
         raise InputError(f"LLVM knows no CPU {wanted!r} for this target's `mtriple`. {advice}")
     return llvm
+
+
+def _is_known(cpu: str, llvm: tvm.target.Target) -> bool:
+    """LLVM's list leaves out aliases, such as apple-m1. Unlike a mistake, they bring features."""
+    if cpu in llvm_get_cpu_archlist(llvm):
+        return True
+    plain = {"kind": "llvm", "mtriple": llvm.attrs["mtriple"]}
+    named, generic = (tvm.target.Target({**plain, "mcpu": name}) for name in (cpu, "generic"))
+    return set(llvm_get_cpu_features(named)) != set(llvm_get_cpu_features(generic))

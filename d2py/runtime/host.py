@@ -14,11 +14,15 @@ class CPU:
 
     architecture: str
     features: frozenset[str] = frozenset()
+    system: str = ""
+    """The operating system, such as "linux" or "darwin"; empty for any."""
 
     def lacks(self, needed: "CPU") -> list[str]:
         """What keeps this CPU from running code that was built for `needed`."""
         if needed.architecture != self.architecture:
             return [needed.architecture]
+        if needed.system and self.system and needed.system != self.system:
+            return [needed.system]
         return sorted(needed.features - self.features)
 
 
@@ -30,4 +34,5 @@ def host_cpu() -> CPU:
     if details.exists() and "avx_vnni" in details.read_text().split():
         features.add("avxvnni")
     machine = platform.machine().lower()
-    return CPU({"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine), frozenset(features))
+    architecture = {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    return CPU(architecture, frozenset(features), platform.system().lower())

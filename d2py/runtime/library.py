@@ -10,7 +10,8 @@ from typing import Any
 
 from d2py.errors import InputError, UnsupportedError
 from d2py.runtime import team
-from d2py.runtime.linker import find_compiler
+from d2py.runtime.host import CPU
+from d2py.runtime.linker import find_compiler, link_objects
 from d2py.runtime.native import tvm_ffi
 from d2py.utils.file import scratch_file
 
@@ -21,19 +22,13 @@ _BYTECODE = re.compile(rb"\x12\0{7}relax\.VMExecutable(.{8})", re.DOTALL)
 _HEADERS = 16 << 10  # bytes; more than an object file needs besides its content
 
 
-def link(executable: Any, architecture: str, library: Path) -> None:
+def link(executable: Any, cpu: CPU, library: Path) -> None:
     """Links the executable into a shared library that needs nothing but TVM's runtime.
 
     The object files are left beside the library.
     """
-    from tvm.support.cc import create_shared  # only saving needs the whole of TVM
-
-    compiler = find_compiler(architecture)
-    objects = _write_objects(executable.mod, library)
-    try:
-        create_shared(str(library), objects, cc=compiler)
-    except RuntimeError as error:
-        raise UnsupportedError(f"{compiler} could not link the model. {error}") from error
+    compiler = find_compiler(cpu)
+    link_objects(compiler, cpu, _write_objects(executable.mod, library), library)
     if foreign := _foreign_functions(executable, library):
         raise UnsupportedError(
             f"The model cannot be saved: it calls {', '.join(foreign)}, which is registered in "

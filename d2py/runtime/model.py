@@ -134,11 +134,12 @@ class Model:
                     "outputs": [spec._asdict() for spec in self.outputs],
                     "architecture": self.cpu.architecture,
                     "features": sorted(self.cpu.features),
+                    "system": self.cpu.system,
                     "tvm": TVM_VERSION,
                     "threads": self.requested_threads and int(self.requested_threads),
                     "kernels": self.kernels,
                 }
-                link(self.executable, self.cpu.architecture, draft)
+                link(self.executable, self.cpu, draft)
             seal(draft, description)
 
     @classmethod
@@ -164,7 +165,8 @@ class Model:
         with temporary_folder() as folder:
             library = folder / "model.so"
             description, checksum = unseal(file, library)
-            cpu = CPU(description["architecture"], frozenset(description["features"]))
+            features = frozenset(description["features"])
+            cpu = CPU(description["architecture"], features, description.get("system", ""))
             _check_cpu(file.name, cpu, "Build it again on this machine, or with its `target`")
             _check_tvm(file.name, description["tvm"])
             executable = open_library(library)

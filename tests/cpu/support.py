@@ -6,12 +6,10 @@ from hypothesis import strategies as st
 from tvm import relax
 
 import d2py
-from d2py.cpu import INSTRUCTION_SETS
+from d2py.cpu import INSTRUCTION_SETS, instruction_set
 from d2py.runtime.host import host_cpu
 
-RUNNABLE = [
-    n for n, isa in INSTRUCTION_SETS.items() if n == "generic" or not host_cpu().lacks(isa.cpu)
-]
+RUNNABLE = [name for name in INSTRUCTION_SETS if not host_cpu().lacks(instruction_set(name).cpu)]
 targets = st.sampled_from(RUNNABLE)
 threads = st.integers(1, 3)
 small_paddings = st.tuples(*[st.integers(0, 2)] * 4)
