@@ -13,6 +13,7 @@ from d2py.graph.patterns import bias_of, scalar
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.scales import as_affine
 
+DEPTH = 6  # lines that a rule looks back; no spelling of an activation needs more
 # x * (a * gate(p(x)) + b), as gate: (a, b, the coefficients of p, the operator that it equals).
 GATED = {
     "sigmoid": (1, 0, [0, 1], relax.op.nn.silu),
@@ -38,32 +39,36 @@ def close(found: np.typing.ArrayLike, wanted: np.typing.ArrayLike) -> bool:
     return np.shape(found) == np.shape(wanted) and np.allclose(found, wanted, rtol=1e-6, atol=1e-7)
 
 
-def unwind(expr: relax.Expr, graph: Rewriter) -> tuple[relax.Expr, float, float]:
+def unwind(
+    expr: relax.Expr, graph: Rewriter, depth: int = DEPTH
+) -> tuple[relax.Expr, float, float]:
     """(x, a, b) with `expr` = a * x + b, looking back through arithmetic that no one else reads."""
     value = graph.value(expr)
-    step = as_affine(value) if graph.has_one_user(expr) else None
+    step = as_affine(value) if depth and graph.has_one_user(expr) else None
     if step is None or step.scale.size * step.shift.size != 1:
         return expr, 1, 0
     if bias_of(value, graph) is not None and graph.has_one_user(step.x):
         return expr, 1, 0
-    x, a, b = unwind(step.x, graph)
+    x, a, b = unwind(step.x, graph, depth - 1)
     return x, a * step.scale.item(), b * step.scale.item() + step.shift.item()
 
 
-def factors(expr: relax.Expr, graph: Rewriter) -> tuple[float, list[relax.Expr]]:
+def factors(
+    expr: relax.Expr, graph: Rewriter, depth: int = DEPTH
+) -> tuple[float, list[relax.Expr]]:
     """(c, tensors) with `expr` = c * the product of the tensors, however it was bracketed."""
     x, c, shift = unwind(expr, graph)
     if shift:
         return 1, [expr]
-    if op_name(value := graph.value(x)) != "multiply" or not graph.has_one_user(x):
+    if not depth or op_name(value := graph.value(x)) != "multiply" or not graph.has_one_user(x):
         return c, [x]
     if value.args[0].same_as(value.args[1]):
         return c, list(value.args)
-    (c1, left), (c2, right) = (factors(arg, graph) for arg in value.args)
+    (c1, left), (c2, right) = (factors(arg, graph, depth - 1) for arg in value.args)
     return c * c1 * c2, left + right
 
 
-def polynomial(expr: relax.Expr, x: relax.Expr, graph: Rewriter, depth: int = 6) -> Polynomial:
+def polynomial(expr: relax.Expr, x: relax.Expr, graph: Rewriter, depth: int = DEPTH) -> Polynomial:
     """`expr` as a polynomial in x, with NaN for coefficients if it is none."""
     if expr.same_as(x):
         return Polynomial([0, 1])

@@ -103,7 +103,7 @@ def _key(expr: relax.Expr) -> Hashable:
 def _spells(proposal: relax.Expr, expr: relax.Expr, graph: Rewriter) -> bool:
     """Whether a rule's nested proposal merely repeats the lines that compute `expr`."""
     if not isinstance(proposal, relax.Call):
-        return _key(proposal) == _key(expr)
+        return tvm_ffi.structural_equal(proposal, expr)
     call = graph.value(expr)
     return (
         op_name(call) == op_name(proposal)
