@@ -66,6 +66,13 @@ def _without_loop_pragma(loop: tirx.For) -> tirx.For:
     return tirx.For(*bounds, loop.kind, loop.body, loop.thread_binding, kept, loop.step)
 
 
+def _keeping_nan(extreme: tirx.Max | tirx.Min) -> tirx.Expr:
+    """Max and Min return their second operand if either is a NaN, and so lose one in the first."""
+    if "float" not in element_of(extreme):
+        return extreme
+    return tirx.Select(tirx.isnan(extreme.a), extreme.a, extreme)
+
+
 def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     """The generic schedule: threads share the leading loops of each stage that has no sum there."""
     cleaners = [(tirx.AttrStmt, _without_pragma), (tirx.For, _without_loop_pragma)]
@@ -81,7 +88,8 @@ def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
         if count > 0 and all(schedule.get(loop).kind == tirx.ForKind.SERIAL for loop in loops):
             with suppress(s_tir.ScheduleError):  # TVM checks that it is safe; if not, one thread
                 schedule.parallel(schedule.fuse(*loops[:count]))
-    return func.with_body(schedule.mod["main"].body)
+    extremes = [(tirx.Max, _keeping_nan), (tirx.Min, _keeping_nan)]
+    return func.with_body(structural_map(schedule.mod["main"].body, extremes))
 
 
 def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:

@@ -13,6 +13,17 @@ from d2py.graph.constants import dequantized
 from d2py.graph.ir import along, array_of, const, dtype_of, ints, is_constant, op_name, shape_of
 from d2py.graph.rewrite import Rewriter, Rule
 from d2py.graph.sampling import nearest_indices, pool_overhang, resize_positions, split_sizes
+from d2py.graph.scales import with_operands
+
+EXTREMES = {"argmax": math.inf, "argmin": -math.inf}
+# These get TVM's own kernels, which add one term after another in the type of the operands.
+GENERIC_SUMS = (
+    "cumsum",
+    "einsum",
+    "std",
+    "variance",
+    *(f"nn.adaptive_avg_pool{n}d" for n in "123"),
+)
 
 
 def sliding(call: relax.Call) -> Sliding:
@@ -128,19 +139,95 @@ def _layer_norm(call: relax.Call, _: Rewriter) -> relax.Expr:
     return op.add(y, op.reshape(shift, shape)) if call.attrs.center else y
 
 
+def _group_norm(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """A layer norm over each group. Instance norm has a group for each channel."""
+    (x, gain, shift), attrs, shape = call.args, call.attrs, shape_of(call)
+    axes = sorted(axis % len(shape) for axis in ints(attrs.axes))
+    if attrs.channel_axis != 1 or axes != list(range(2, len(shape))):
+        return None
+    groups = attrs.num_groups if op_name(call) == "nn.group_norm" else shape[1]
+    length = math.prod(shape[1:]) // groups
+    ones, zeros = (const(np.full(length, value), dtype_of(x)) for value in (1, 0))
+    y = op.nn.layer_norm(op.reshape(x, [shape[0], groups, length]), ones, zeros, -1, attrs.epsilon)
+    y, by_channel = op.reshape(y, shape), along(1, len(shape))
+    y = op.multiply(y, op.reshape(gain, by_channel)) if attrs.scale else y
+    return op.add(y, op.reshape(shift, by_channel)) if attrs.center else y
+
+
 def _prelu(call: relax.Call, _: Rewriter) -> relax.Expr:
     x, slopes = call.args
     slopes = op.reshape(slopes, along(call.attrs.axis, len(shape_of(x))))
     return op.where(op.less(x, const(0, dtype_of(x))), op.multiply(x, slopes), x)
 
 
+def _nan_as(x: relax.Expr, number: float) -> relax.Expr:
+    return op.where(op.equal(x, x), x, const(number, dtype_of(x)))
+
+
+def _position_of_extreme(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """As in PyTorch, a NaN beats every number. TVM's own kernel would pass over it."""
+    if not dtype_of(call.args[0]).startswith("float"):
+        return None
+    return with_operands(call, _nan_as(call.args[0], EXTREMES[op_name(call)]))
+
+
+def _top_k(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """As in PyTorch, a NaN ranks above every number. TVM's own sort would put it anywhere."""
+    x, attrs = call.args[0], call.attrs
+    if not dtype_of(x).startswith("float"):
+        return None
+    ranked = op.topk(
+        _nan_as(x, math.inf), attrs.k, attrs.axis, "indices", attrs.largest, attrs.dtype
+    )
+    indices = rewriter.emit(ranked)
+    values = op.gather_elements(x, indices, attrs.axis % len(shape_of(x)))
+    results = {"values": values, "indices": indices, "both": relax.Tuple([values, indices])}
+    return results[attrs.ret_type]
+
+
+def _with_a_vector(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """A vector is a matrix of one row on the left of a matmul, and of one column on its right."""
+    left, right = call.args
+    if dtype_of(call) != "float32" or min(len(shape_of(left)), len(shape_of(right))) > 1:
+        return None
+    if len(shape_of(left)) == 1:
+        left = op.reshape(left, [1, -1])
+    if len(shape_of(right)) == 1:
+        right = op.reshape(right, [-1, 1])
+    return op.reshape(op.matmul(left, right), relax.ShapeExpr(shape_of(call)))
+
+
+def _in_float64(call: relax.Call, _: Rewriter) -> relax.Expr | None:
+    """The same sums, but with the precision that long ones need."""
+
+    def widened(x: relax.Expr) -> relax.Expr:
+        if isinstance(x, relax.Tuple):
+            return relax.Tuple([widened(field) for field in x.fields])
+        return op.astype(x, "float64")
+
+    if dtype_of(call) != "float32":
+        return None
+    if op_name(call) == "cumsum":  # it has an attribute for the type of its sums
+        wide = op.cumsum(call.args[0], call.attrs.axis, "float64", bool(call.attrs.exclusive))
+    else:
+        wide = with_operands(call, *map(widened, call.args))
+    return op.astype(wide, "float32")
+
+
 RULES: dict[str, Rule] = {
+    **dict.fromkeys(GENERIC_SUMS, _in_float64),
+    "matmul": _with_a_vector,
+    "argmax": _position_of_extreme,
+    "argmin": _position_of_extreme,
+    "topk": _top_k,
     "split": _split,
     "nn.pad": _pad,
     "image.resize2d": _resize,
     "nn.avg_pool2d": _average_pool,
     "nn.conv2d_transpose": _transposed_convolution,
     "nn.layer_norm": _layer_norm,
+    "nn.group_norm": _group_norm,
+    "nn.instance_norm": _group_norm,
     "nn.prelu": _prelu,
 }
 

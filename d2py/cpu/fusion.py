@@ -11,6 +11,8 @@ from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.elementwise import is_selection
 from d2py.graph.ir import Dataflow, shape_of
 
+MOST_OPERATORS = 64  # in one kernel; the time to compile it grows faster than its length
+
 
 @dataclass(eq=False)
 class Group:
@@ -60,7 +62,9 @@ def fuse(flow: Dataflow, isa: InstructionSet, without: Collection[str]) -> list[
 def _can_join(group: Group, var: relax.Var, family: Family) -> bool:
     if family in ("move", "concat", "generic") or shape_of(var) != shape_of(group.result):
         return False
-    return family == "pointwise" or group.anchor is None
+    if family == "pointwise":
+        return len(group.calls) < MOST_OPERATORS
+    return group.anchor is None
 
 
 def _takes_on_the_fly(call: relax.Expr, family: Family, source: relax.Expr) -> bool:

@@ -199,6 +199,7 @@ def test_padding(mode):
     ("ours", "theirs", "floor"),
     [
         (op.exp, torch.exp, 1e-37),
+        (op.log, torch.log, 0),
         (op.sigmoid, torch.sigmoid, 1e-37),
         (op.tanh, torch.tanh, 0),
         (op.erf, torch.erf, 0),
@@ -211,6 +212,8 @@ def test_padding(mode):
 )
 def test_functions_over_their_whole_range(ours, theirs, floor, target):
     sizes = np.concatenate([np.geomspace(1e-20, 1e9, 2000), np.linspace(0, 100, 4001)])
+    if ours is op.log:
+        sizes = np.concatenate([sizes, np.geomspace(1e-45, 3e38, 500), [np.inf]])
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype("float32")
     expected = theirs(torch.tensor(x).double()).float()
     np.testing.assert_allclose(run(ours, x, target=target), expected, rtol=2e-6, atol=floor)

@@ -16,6 +16,9 @@ Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
 # Waking the other threads takes about a microsecond, so shorter kernels run on one.
 MIN_PARALLEL_CYCLES = 6000
+# A float32 sum rounds each term to the precision of the total. Where the terms are alike, they
+# all round the same way, and the error grows with their number. Longer sums are kept in float64.
+SHORT_SUM = 64
 
 
 def lanes_of(value: Expr) -> int:
@@ -65,6 +68,11 @@ def index_of(value: Index) -> Expr:
     return tirx.const(0, "int64") + value
 
 
+def sum_type(terms: int) -> str:
+    """The element type that a running sum of this many floats needs."""
+    return "float32" if terms <= SHORT_SUM else "float64"
+
+
 def tile_start(tile: Index, size: int, extent: int) -> Index:
     """Where a tile begins. The last one steps back to fit and computes some results twice, which
     is harmless, and saves a second copy of the kernel for the remainder."""
@@ -104,6 +112,19 @@ class Kernel:
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
+
+    def fresh(self, value: Expr) -> Expr:
+        """Names a value, and hides from TVM how it was computed.
+
+        TVM analyses each named value with all the earlier names written out. Where every step of
+        a chain reads the last one twice, that doubles at each step. It does not look through
+        memory, and LLVM removes the detour.
+        """
+        if element_of(value) == "bool":
+            return value
+        cell = self.registers(1, element_of(value), lanes_of(value), "fresh")
+        self.set(cell, 0, value)
+        return self.let(cell[0])
 
     def registers(self, count: int, element: str, lanes: int, name: str) -> tirx.Buffer:
         """Mutable vectors. LLVM keeps them in registers as long as constants index them."""

@@ -34,11 +34,6 @@ def _clip(at: Site, x: Expr) -> Expr:
     return vm.clamp(x, low, high)
 
 
-def _extreme(choose: Callable[[Expr, Expr], Expr]) -> Callable[..., Expr]:
-    """TIR's Max and Min return their second operand if either is a NaN."""
-    return lambda _, a, b: tirx.Select(tirx.NE(a, a), a, choose(a, b))
-
-
 def _leaky(x: Expr, slope: Expr) -> Expr:
     return tirx.Select(x < like(x, 0), x * slope, x)
 
@@ -85,8 +80,8 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "negative": lambda _, x: like(x, -0.0 if "float" in element_of(x) else 0) - x,
     "square": lambda _, x: x * x,
     "abs": _plain(tirx.abs),
-    "maximum": _extreme(tirx.Max),
-    "minimum": _extreme(tirx.Min),
+    "maximum": _plain(vm.maximum),
+    "minimum": _plain(vm.minimum),
     "clip": _clip,
     "nn.relu": lambda _, x: tirx.Max(like(x, 0), x),
     "left_shift": _plain(operator.lshift),
@@ -108,7 +103,7 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "round": _plain(tirx.nearbyint),  # ties to even
     "floor": _plain(tirx.floor),
     "ceil": _plain(tirx.ceil),
-    "log": _plain(tirx.log),
+    "log": lambda at, x: vm.log(at.k, x),
     "power": _plain(tirx.power),
     "exp": lambda at, x: vm.exp(at.k, x),
     "tanh": lambda at, x: vm.tanh(at.k, x),
@@ -121,6 +116,12 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "quantize": _quantize,
 }
 OPERATORS = ARITHMETIC | FUNCTIONS
+#: About how many instructions the long ones take. `power` calls the C library for each lane.
+INSTRUCTIONS = {
+    **dict.fromkeys(("exp", "sigmoid", "nn.silu", "nn.gelu_tanh"), 20),
+    **dict.fromkeys(("log", "tanh", "erf", "nn.gelu"), 35),
+    "power": 200,
+}
 
 
 def is_selection(call: relax.Expr) -> bool:

@@ -9,10 +9,19 @@ from tvm import relax, tirx
 from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, lanes_of, splat
-from d2py.cpu.kernels.elementwise import OPERATORS, Site, grid_constants, is_lookup, is_selection
+from d2py.cpu.kernels.elementwise import (
+    INSTRUCTIONS,
+    OPERATORS,
+    Site,
+    grid_constants,
+    is_lookup,
+    is_selection,
+)
 from d2py.cpu.kernels.vector_math import clamp
 from d2py.cpu.views import View
 from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name, operands, shape_of
+
+LONGEST_UNROLLED, LONGEST_CHAIN = 56, 5  # instructions
 
 
 @dataclass(frozen=True)
@@ -81,6 +90,13 @@ class Formula:
         dtypes = [dtype_of(term.call) for term in self.terms if isinstance(term, Apply)]
         return max(np.dtype(dtype).itemsize for dtype in (*dtypes, *(v.dtype for v in self.views)))
 
+    @property
+    def loop_kind(self) -> int:
+        """How to loop over a tile's results. A short formula is unrolled, which leaves the tile
+        in registers. A long one would gain nothing, and LLVM takes minutes over such code."""
+        length = sum(_instructions(term) for term in self.terms if isinstance(term, Apply))
+        return tirx.ForKind.UNROLLED if length <= LONGEST_UNROLLED else tirx.ForKind.SERIAL
+
     def with_views(self, shape: Sequence[int], change: Callable[[View], View]) -> "Formula":
         inputs, outputs = ([change(view) for view in of] for of in (self.inputs, self.outputs))
         return replace(self, shape=tuple(shape), inputs=inputs, outputs=outputs)
@@ -103,11 +119,15 @@ class Formula:
         """The results from `index` on, along the last axis."""
         reads = Counter(i for term in self.terms if isinstance(term, Apply) for i in term.terms)
         values: list[Expr] = []
+        length = 0  # of the chain that TVM can see
         for position, term in enumerate(self.terms):
             if isinstance(term, Load):
                 value = self._load(k, term, index, lanes)
             elif isinstance(term, Apply):
                 value = self._apply(k, term, [values[i] for i in term.terms])
+                length += _instructions(term)
+                if length >= LONGEST_CHAIN and reads[position]:
+                    value, length = k.fresh(value), 0
             elif isinstance(term, Held):
                 value = term.value
             elif isinstance(term, Computed):
@@ -152,6 +172,10 @@ class Formula:
         if op not in ("add", "subtract"):  # TVM makes one instruction of a * b + c if it sees both
             values = [k.let(value) for value in values]
         return OPERATORS[op](Site(k, term.call, self.rough), *values)
+
+
+def _instructions(term: Apply) -> int:
+    return INSTRUCTIONS.get(op_name(term.call), 1)
 
 
 def formula(

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import tirx
 from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, pick, tile_start, tiles
@@ -88,7 +87,7 @@ def square(
     *index, row, column = corner
     element = formula.outputs[0].dtype if formula.outputs else "float32"
     vectors = k.registers(rows, element, lanes, "square")
-    with k.loop(rows, "row", tirx.ForKind.UNROLLED) as r:
+    with k.loop(rows, "row", formula.loop_kind) as r:
         k.set(vectors, r, formula.at(k, [*index, row + r, column], lanes))
         k.prefetch(formula.main_input, [*index, row + r + ahead[0], column + ahead[1]])
     return [k.let(vectors[r]) for r in range(rows)]

@@ -14,11 +14,23 @@ from tvm import tirx
 from tvm.tirx import Expr, ForKind
 
 from d2py.cpu.kernels import tiling
-from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, like, pick, splat, tile_start, tiles
+from d2py.cpu.kernels.builder import (
+    Index,
+    Kernel,
+    cast,
+    lanes_of,
+    like,
+    pick,
+    splat,
+    sum_type,
+    tile_start,
+    tiles,
+)
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import View
 
 WORD = 4  # bytes that one step takes from each pixel: a float, or several integers
+LONG_SUM, RUN = 2048, 256  # taps: a float sum that is longer is added up in runs
 
 
 class Corner(NamedTuple):
@@ -71,15 +83,25 @@ class Product:
 
     def sums(self, at: Corner) -> tirx.Buffer:
         """The registers that hold the tile's sums, once its loop over the taps is through."""
-        k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
-        corner = [*at.outer, at.top, at.left]
+        k = self.k
         sums = k.registers(math.prod(self.tile), self.first.dtype, self.lanes, "sums")
         with self.each() as (_, _, v, slot):
             start = like(sums[0], 0)
             if self.integer:
-                start = k.load(self.first, [at.block, *corner, v * lanes], lanes)
+                first = [at.block, *at.outer, at.top, at.left, v * k.isa.lanes]
+                start = k.load(self.first, first, k.isa.lanes)
             k.set(sums, slot, start)
-        with k.loops(self.steps, "tap") as tap, self.each() as (r, c, v, slot):
+        if self.integer or math.prod(self.steps) <= LONG_SUM:
+            with k.loops(self.steps, "tap") as tap:
+                self._add_products(at, tap, sums)
+        else:
+            self._add_in_runs(at, sums)
+        return sums
+
+    def _add_products(self, at: Corner, tap: Sequence[Index], sums: tirx.Buffer) -> None:
+        k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
+        corner = [*at.outer, at.top, at.left]
+        with self.each() as (r, c, v, slot):
             if self.is_packed:
                 starts = [(v * parts + part) * lanes for part in range(parts)]
                 w = [k.load(self.weights, [at.block, *corner, *tap, i], lanes) for i in starts]
@@ -87,7 +109,28 @@ class Product:
                 w = [k.load(self.weights, [*corner, *tap, self.channel(at, v)], self.lanes)]
             pixel = [*at.outer, at.top + r, at.left + c, *tap]
             k.set(sums, slot, _multiply_add(k, sums[slot], self.data, pixel, *w))
-        return sums
+
+    def _add_in_runs(self, at: Corner, sums: tirx.Buffer) -> None:
+        """A long float sum would drift. So each run of taps starts from 0, and joins a total."""
+        k, steps = self.k, self.steps
+        axis = min(i for i in range(len(steps)) if math.prod(steps[i + 1 :]) <= RUN)
+        size = RUN // math.prod(steps[axis + 1 :])
+        runs = [*steps[:axis], tiles(steps[axis], size)]
+        element = sum_type(math.prod(runs))
+        totals = k.registers(math.prod(self.tile), element, self.lanes, "totals")
+        with self.each() as (*_, slot):
+            k.set(totals, slot, like(totals[0], 0))
+        with k.loops(runs, "run") as (*outer, run):
+            with (
+                k.stretch(run, size, steps[axis], "tap") as tap,
+                k.loops(steps[axis + 1 :], "tap") as inner,
+            ):
+                self._add_products(at, [*outer, tap, *inner], sums)
+            with self.each() as (*_, slot):
+                k.set(totals, slot, totals[slot] + cast(sums[slot], element))
+                k.set(sums, slot, like(sums[0], 0))
+        with self.each() as (*_, slot):
+            k.set(sums, slot, cast(totals[slot], "float32"))
 
     @contextmanager
     def each(self) -> Iterator[tuple[Index, Index, Index, Index]]:
@@ -106,12 +149,14 @@ class Product:
     ) -> Iterator[tuple[Formula, list[Index], Index]]:
         """Loops over a tile's results. Yields the epilogue, its position, and the register."""
         k, tile = self.k, self.tile
+        if epilogue.loop_kind == ForKind.SERIAL:
+            kind = ForKind.SERIAL
         with k.loop(tile.vectors, "v", kind) as v:
             channel = k.let(self.channel(at, v))
             epilogue = epilogue.holding(k, channel, min(self.lanes, self.work.channels))
             with (
                 k.loop(tile.rows, "r", kind) as r,
-                k.loop(tile.columns, "c", ForKind.UNROLLED) as c,
+                k.loop(tile.columns, "c", epilogue.loop_kind) as c,
             ):
                 position = [*at.outer, at.top + r, at.left + c, channel]
                 yield epilogue, position, self._slot(r, c, v)

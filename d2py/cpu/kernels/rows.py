@@ -10,7 +10,17 @@ from tvm import relax, tirx
 from tvm.tirx import Expr
 
 from d2py.cpu.kernels import vector_math as vm
-from d2py.cpu.kernels.builder import Index, Kernel, like, pick, splat, tile_start, tiles
+from d2py.cpu.kernels.builder import (
+    Index,
+    Kernel,
+    cast,
+    like,
+    pick,
+    splat,
+    sum_type,
+    tile_start,
+    tiles,
+)
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.pointwise import AHEAD, square, transpose
 from d2py.cpu.views import View, merged
@@ -20,9 +30,11 @@ Combine = Callable[[Expr, Expr], Expr]
 REDUCTIONS: dict[str, tuple[Combine, float]] = {
     "sum": (operator.add, 0),
     "mean": (operator.add, 0),
-    "max": (tirx.Max, -math.inf),
-    "min": (tirx.Min, math.inf),
+    "max": (vm.maximum, -math.inf),
+    "min": (vm.minimum, math.inf),
 }
+# Softmax may overlook a NaN in its peak, which is quicker: the NaN then spoils its sum.
+FOLDS = REDUCTIONS | {"peak": (tirx.Max, -math.inf)}
 NORMALIZATIONS = ("nn.softmax", "nn.log_softmax", "nn.layer_norm")
 KEPT_VECTORS = 256  # of a row, on the stack
 SHORT_ROWS = (4, 8, 16)  # lengths that cost less to transpose than to fold lane by lane
@@ -90,8 +102,9 @@ class Row:
     ) -> Expr:
         """The reduction `op` of `function` over the row, in every lane. A row with one axis can
         have a weight for each element."""
-        k, lanes, (combine, identity) = self.k, self.lanes, REDUCTIONS[op]
-        total = k.registers(1, "float32", lanes, op)
+        k, lanes, (combine, identity) = self.k, self.lanes, FOLDS[op]
+        element = sum_type(math.prod(self.steps)) if op in ("sum", "mean") else "float32"
+        total = k.registers(1, element, lanes, op)
         k.set(total, 0, like(total[0], identity))
         with self.each() as (index, x):
             value = function(x)
@@ -100,12 +113,14 @@ class Row:
             if not self.across and self.extents[-1] % lanes:  # the last vector stepped back
                 fresh = tirx.Ramp(index[-1], 1, lanes) >= splat(self._step * lanes, lanes)
                 value = tirx.Select(fresh, value, like(value, identity))
-            k.set(total, 0, combine(total[0], value))
+            k.set(total, 0, combine(cast(value, element), total[0]))
         result = k.let(total[0])
         for bit in range(0 if self.across else lanes.bit_length() - 1):
             partners = [lane ^ (1 << bit) for lane in range(lanes)]
             result = k.let(combine(result, pick([result], partners)))
-        return k.let(result / like(result, math.prod(self.extents))) if op == "mean" else result
+        if op == "mean":
+            result = result / like(result, math.prod(self.extents))
+        return k.let(cast(result, "float32"))
 
 
 def _normalization(row: Row, call: relax.Call) -> tuple[Row, Callable[[Expr], Expr]]:
@@ -116,7 +131,7 @@ def _normalization(row: Row, call: relax.Call) -> tuple[Row, Callable[[Expr], Ex
         variance = row.fold("mean", lambda x: (x - mean) * (x - mean))
         gain = k.let(like(mean, 1) / tirx.sqrt(variance + like(mean, call.attrs.epsilon)))
         return row, lambda x: (x - mean) * gain
-    peak = row.fold("max")
+    peak = row.fold("peak")
 
     def odds(x: Expr) -> Expr:
         return vm.exp(k, x - peak)

@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Kernel, bits_as, lanes_of, like
+from d2py.cpu.kernels.builder import Kernel, bits_as, cast, lanes_of, like
 
 # A float32 this large has no fraction: adding it rounds, and leaves an integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -16,6 +16,18 @@ ROUNDER = 1.5 * 2**23
 def clamp(x: Expr, low: float, high: float) -> Expr:
     """In this order of operands a NaN stays a NaN."""
     return tirx.Min(like(x, high), tirx.Max(like(x, low), x))
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    """A NaN wins. TIR's own Max and Min return their second operand if either is a NaN.
+
+    Its NE is false for a NaN too, so only EQ can find one.
+    """
+    return tirx.Select(tirx.EQ(a, a), tirx.Max(a, b), a)
+
+
+def minimum(a: Expr, b: Expr) -> Expr:
+    return tirx.Select(tirx.EQ(a, a), tirx.Min(a, b), a)
 
 
 def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -47,6 +59,21 @@ def exp(k: Kernel, x: Expr) -> Expr:
     exponent = bits_as(rounded, "int32")
     half_power = bits_as(exponent << like(exponent, 23), "float32")  # 2**128 would not fit
     return polynomial(r, [2 * c for c in _EXP]) * half_power
+
+
+def log(k: Kernel, x: Expr) -> Expr:
+    """log(x) = n ln 2 + 2 atanh((m - 1) / (m + 1)), for x = 2**n * m with n whole and m near 1."""
+    is_denormal = x < like(x, 2.0**-126)
+    bits = k.let(bits_as(tirx.Select(is_denormal, x * like(x, 2.0**23), x), "int32"))
+    root_of_a_half = like(bits, int(np.float32(math.sqrt(0.5)).view("int32")))
+    exponent = k.let((bits - root_of_a_half) >> like(bits, 23))
+    m = k.let(bits_as(bits - (exponent << like(bits, 23)), "float32"))
+    n = cast(exponent, "float32") - tirx.Select(is_denormal, like(x, 23), like(x, 0))
+    s = k.let((m - like(x, 1)) / (m + like(x, 1)))
+    series = s * polynomial(k.let(s * s), [2 / odd for odd in (1, 3, 5, 7, 9)])
+    positive = tirx.Select(x < like(x, math.inf), n * like(x, math.log(2)) + series, x)
+    otherwise = tirx.Select(tirx.EQ(x, like(x, 0)), like(x, -math.inf), like(x, math.nan))
+    return tirx.Select(x > like(x, 0), positive, otherwise)
 
 
 def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:

@@ -6,11 +6,13 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
+from d2py.cpu.kernels import vector_math as vm
 from d2py.cpu.kernels.builder import Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.views import CHANNELS_LAST, Sliding, View
 
 EXACT_TAPS = 2**24 // (255 * 128)  # float32 holds a sum of this many 8-bit products exactly
+FLOAT_TAPS = 1024  # over more, a float32 sum drifts
 
 
 def window(
@@ -31,8 +33,10 @@ def window(
     padding, strides, dilation = sliding
     if isinstance(weights, View):
         size = weights.shape[2:]
-        # Products of bytes are whole numbers in float lanes too, and there they are faster.
-        dtype = "float32" if image.dtype == "float32" or math.prod(size) <= EXACT_TAPS else "int32"
+        if image.dtype == "float32":
+            dtype = "float32" if math.prod(size) <= FLOAT_TAPS else "float64"
+        else:  # products of bytes are whole numbers in float lanes too, and there they are faster
+            dtype = "float32" if math.prod(size) <= EXACT_TAPS else "int32"
         if weights.is_constant:  # laid out channels-last, like the image
             array = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
             weights = View.of(array.astype(dtype)).permute((3, 2, 0, 1))
@@ -74,7 +78,8 @@ def window(
             with k.when(tirx.all(y >= 0, y < height)):
                 uses = [(slot, c) for slot in range(tile) for c in range(size[1])]
                 row_taps = [
-                    taps and k.let(k.load(taps, [r, c, channel], lanes)) for c in range(size[1])
+                    taps and k.let(cast(k.load(taps, [r, c, channel], lanes), dtype))
+                    for c in range(size[1])
                 ]
                 pixels: dict[int, Expr] = {}  # neighbouring windows share their loads
                 for slot, c in uses:
@@ -82,7 +87,7 @@ def window(
                     if offset not in pixels:
                         pixels[offset] = pixel(y, offset)
                     x, total = pixels[offset], totals[slot]
-                    k.set(totals, slot, x * row_taps[c] + total if taps else tirx.Max(total, x))
+                    k.set(totals, slot, x * row_taps[c] + total if taps else vm.maximum(x, total))
         finish = epilogue.holding(k, channel, lanes)
-        with k.loop(tile, "c", tirx.ForKind.UNROLLED) as c:
+        with k.loop(tile, "c", epilogue.loop_kind) as c:
             finish.store(k, [i, row, column + c, channel], k.let(totals[c]))
