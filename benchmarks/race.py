@@ -12,6 +12,7 @@ from benchmarks import prepare as files
 from benchmarks.prepare import Step, prepare
 from benchmarks.report import TOLERANCE, Result
 from benchmarks.workloads import PhotoToBoxes, Workload
+from d2py.agreement import difference
 from d2py.errors import Error
 from d2py.vision import box_iou
 
@@ -63,9 +64,9 @@ def race(
     """Each engine's figures, or why it has none."""
     source = prepare(files.ONNX, work, None).path
     if isinstance(work, PhotoToBoxes):
-        judge, reference = box_error, partial(worker.open_detector, load=peers.onnxruntime_model)
+        reference = partial(worker.open_detector, load=peers.onnxruntime_model)
     else:
-        judge, reference = tensor_error, partial(worker.open_onnxruntime)
+        reference = partial(worker.open_onnxruntime)
     inputs = work.inputs(source)
     with worker.Process() as process:
         expected, _ = process.call(worker.start, reference, source, 1, inputs)
@@ -81,7 +82,11 @@ def race(
                     worker.start, engine.opener, file.path, threads, inputs
                 )
                 result.build_seconds = round(file.seconds + loading, 2)
-                result.error = float(f"{judge(outputs, expected):.2g}")
+                if isinstance(work, PhotoToBoxes):
+                    error = box_error(outputs, expected)
+                else:
+                    error = tensor_error(outputs, expected, engine.precision)
+                result.error = float(f"{error:.2g}")
                 if engine.precision == "fp32" and result.error > TOLERANCE["fp32"]:
                     raise Error(f"its output is wrong, with a relative error of {result.error}")
                 runners.append((process, result))
@@ -117,24 +122,17 @@ def _failure_noted_in(result: Result) -> Iterator[None]:
         result.failure = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
 
 
-def tensor_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """The worst output's relative error: the norm of the difference over that of the reference.
-
-    Channels that stay within 1 are judged apart, or a detector's boxes would drown its scores.
-    """
+def tensor_error(
+    outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], precision: str
+) -> float:
+    """The relative error of the worst part of any output, by d2py's one measure of agreement."""
     if [np.shape(output) for output in outputs] != [np.shape(right) for right in expected]:
         raise Error("its outputs have the wrong shapes")
-    errors = [0.0]
-    for output, right in zip(outputs, expected):
-        output, right = output.astype(np.float64), right.astype(np.float64)
-        if not np.isfinite(output).all():
-            raise Error("its output is not finite")
-        positions = tuple(range(2, right.ndim)) or None
-        small = np.abs(right).max(axis=positions, keepdims=True, initial=0) <= 1
-        for part in (small, ~small):
-            size = np.linalg.norm(right * part) or 1
-            errors.append(float(np.linalg.norm((output - right) * part) / size))
-    return max(errors)
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise Error("its output is not finite")
+    pairs = zip(outputs, expected, strict=True)
+    snr = min(difference("", output, right, precision != "fp32").snr for output, right in pairs)
+    return float(10 ** (-snr / 20))
 
 
 def box_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:

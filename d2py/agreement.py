@@ -53,7 +53,7 @@ def difference(name: str, got: np.ndarray, wanted: np.ndarray, coarse: bool = Fa
     if max_error < NEGLIGIBLE:
         return Difference(name, np.inf, max_error)
     if are_labels:
-        return Difference(name, decibels(same.size, np.count_nonzero(~same)), max_error)
+        return Difference(name, decibels(same.size, int(np.count_nonzero(~same))), max_error)
     parts = _coarse_parts(got, wanted) if coarse else _fine_parts(got, wanted)
     return Difference(name, min(parts), max_error)
 

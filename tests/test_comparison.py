@@ -20,6 +20,9 @@ WEIGHTS = {"w": normal(4, 4, 1, 1), "b": normal(4), "variance": abs(normal(4))}
 MODEL = graph_model(TEXT, {"x": X}, {**WEIGHTS, "scales": np.float32([1, 1, 1.5, 1.5])}, 17)
 
 
+TIED = 1 + 3e-7 * normal(1, 4, 5, 100)
+
+
 def names(comparison):
     return [layer.name for layer in comparison.layers]
 
@@ -58,6 +61,20 @@ def test_other_weights_show_in_their_layer():
     mod = d2py.load(net, {"x": X.shape})
     net[2].bias.data[0] = float("nan")
     assert d2py.compare(mod, net, X).first == "/2/Conv"
+
+
+def ranking(scale=1.0):
+    text = "scores = Conv(x, w)  best, rows = TopK(scores, k)  y = GatherElements<axis=3>(x, rows)"
+    weights = {"w": scale * normal(4, 4, 1, 1), "k": np.int64([20])}
+    return graph_model(text, {"x": TIED}, weights)
+
+
+@pytest.mark.parametrize("as_module", [False, True])
+def test_near_ties_may_rank_in_another_order_but_wrong_scores_show(as_module):
+    source = ranking(1 + 3e-7)
+    reference = d2py.load(source) if as_module else source
+    assert d2py.compare(d2py.load(ranking()), reference, TIED).first is None
+    assert d2py.compare(d2py.load(ranking(1.01)), reference, TIED).first == "scores"
 
 
 @pytest.mark.parametrize("inputs", [{"images": X}, [X, X], X[0]])

@@ -34,6 +34,7 @@ ORDER = [
     "accel",
     "export",
     "book",
+    "taps",
     "comparison",
     "cli",
 ]

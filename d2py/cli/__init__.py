@@ -54,7 +54,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         help="[NAME=]1,3,224,224; once an input",
     )
     add("--target", help="an instruction set, such as avx2 or neon-dot (default: this CPU's)")
-    add("--threads", type=int, help="(default: all cores of the machine that loads it)")
+    add("--threads", type=int, help="(default: the cores of the machine that loads it)")
     add("--min-snr", type=float, metavar="DB", help="fail below this (fp32 60, fp16 40, int8 10)")
     add = command.add_argument_group("int8").add_argument
     add("--int8", action="store_true", help="quantize; needs --calibrate, --mean and --std")

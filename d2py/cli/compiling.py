@@ -6,15 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import tvm
 from google.protobuf.message import DecodeError
 
 import d2py
-from d2py.comparison import difference
+from d2py.agreement import difference
 from d2py.cpu.isa import instruction_set
 from d2py.data import InputSpec, photo_files
-from d2py.errors import Error, InputError
-from d2py.frontend import read_onnx, run_onnx
-from d2py.frontend.reference import summary
+from d2py.data.spec import spread
+from d2py.errors import Error, InputError, UnsupportedError
+from d2py.frontend import read_onnx
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import input_names
 from d2py.quant import report
@@ -22,6 +23,7 @@ from d2py.runtime import Model, TensorSpec
 from d2py.runtime.host import host_cpu
 from d2py.runtime.linker import find_compiler
 from d2py.runtime.threads import check_threads
+from d2py.taps import choice_taps, run_module, run_source
 from d2py.utils.file import atomic_write
 
 Feeds = dict[str, np.ndarray]
@@ -45,10 +47,11 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
         mod = d2py.load(source)
         params = zip(input_names(mod), mod["main"].params, strict=True)
         inputs = [TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in params]
-        checks = list(_feeds(photos[-CHECKS:], inputs, options) if photos else _noise(inputs))
+        samples = spread(photos[::-1], CHECKS)
+        checks = list(_feeds(samples, inputs, options) if photos else _noise(inputs))
         if options.int8:
-            progress(f"Quantizing, with {len(photos[: options.count])} photos")
-            mod = d2py.quantize(mod, _feeds(photos[: options.count], inputs, options))
+            progress(f"Quantizing, with {min(len(photos), options.count)} photos")
+            mod = d2py.quantize(mod, _feeds(spread(photos, options.count), inputs, options))
             progress(f"{report(mod).int8_share:.0%} of the multiply-adds run in int8")
         progress(f"Building for {isa.name}")
         d2py.build(mod, options.target, options.threads).save(draft)
@@ -56,7 +59,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
         runs_here = not host_cpu().lacks(isa.cpu)
         progress("Checking" if runs_here else "Building for this CPU too, to check")
         model = Model.load(draft) if runs_here else d2py.build(mod, None, options.threads)
-        lines = list(_check(model, source, checks, options))
+        lines = list(_check(model, mod, source, checks, options))
     if runs_here:
         low, median, high = 1e3 * np.percentile(model.time(**checks[0]), [10, 50, 90])
         lines.append(f"{median:.3g} ms a call ({low:.3g} to {high:.3g}), threads: {model.threads}")
@@ -113,27 +116,41 @@ def _feeds(photos: list[Path], inputs: list[TensorSpec], options: Namespace) -> 
 
 
 def _check(
-    model: Model, source: onnx.ModelProto, checks: list[Feeds], options: Namespace
+    model: Model,
+    mod: tvm.IRModule,
+    source: onnx.ModelProto,
+    checks: list[Feeds],
+    options: Namespace,
 ) -> Iterator[str]:
     quantized = options.int8 or any(n.op_type == "QuantizeLinear" for n in source.graph.node)
     halved = any(t.data_type == onnx.TensorProto.FLOAT16 for t in source.graph.initializer)
     limit = options.min_snr
     if limit is None:
         limit = 10 if quantized else 40 if halved else 60
-    got = zip(*(model(**feeds) for feeds in checks), strict=True)
-    try:
-        wanted = zip(*(run_onnx(source, feeds) for feeds in checks), strict=True)
-    except Exception as error:
-        message = f"ONNX Runtime cannot run the source to check the result: {summary(error)}."
-        raise Error(f"{message} d2py.build, in Python, builds without the check.") from error
     yield f"Against the source, on {'photos' if options.calibrate else 'random inputs'}:"
-    for spec, ours, theirs in zip(model.outputs, got, wanted, strict=True):
-        found = difference(spec.name, np.stack(ours), np.stack(theirs))
+    for name, ours, theirs in _side_by_side(model, mod, source, checks):
+        found = difference(name, ours, theirs, coarse=quantized)
         if found.snr < limit:
             raise Error(
-                f"Output {spec.name!r} is too far from the source's: {found.snr:.1f} dB of signal "
-                f"to noise, where --min-snr is {limit:g}. Nothing was written. d2py.compare finds "
-                "the first layer that differs."
+                f"{name!r} is too far from the source's: {found.snr:.1f} dB of signal to noise, "
+                f"where --min-snr is {limit:g}. Nothing was written. d2py.compare finds the first "
+                "layer that differs."
             )
-        largest = f"largest error {found.max_error:.2g}"
-        yield f"  {spec.name}: signal to noise {found.snr:.1f} dB, {largest}"
+        yield f"  {name}: signal to noise {found.snr:.1f} dB, largest error {found.max_error:.2g}"
+
+
+def _side_by_side(
+    model: Model, mod: tvm.IRModule, source: onnx.ModelProto, checks: list[Feeds]
+) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Our values and the source's: for each layer that the model chooses from, and each output."""
+    taps = choice_taps(mod, source)
+    inner = [values for values, _ in run_module(mod, taps, checks)] if taps else [{}] * len(checks)
+    try:
+        runs = [run_source(source, ours, feeds) for ours, feeds in zip(inner, checks, strict=True)]
+    except UnsupportedError as error:
+        raise Error(f"{error} d2py.build, in Python, builds without this check.") from error
+    for tap in taps:
+        yield tap[0], np.stack([ours[tap] for ours in inner]), np.stack([r[0][tap] for r in runs])
+    results = [model(**feeds) for feeds in checks]
+    for i, spec in enumerate(model.outputs):
+        yield spec.name, np.stack([ours[i] for ours in results]), np.stack([r[1][i] for r in runs])

@@ -81,7 +81,7 @@ def _replace_for_choices(graph: onnx.GraphProto, name: str, array: np.ndarray) -
 
 def _make_sigmoids_exact(graph: onnx.GraphProto) -> None:
     """ONNX Runtime's own sigmoid may be off by 1e-7, which is the whole of a small score."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         is_sigmoid = node.op_type == "Sigmoid" and node.domain in ("", "ai.onnx")
         nodes += _exact_sigmoid(node.input[0], node.output[0]) if is_sigmoid else [node]
@@ -91,7 +91,7 @@ def _make_sigmoids_exact(graph: onnx.GraphProto) -> None:
 
 def _exact_sigmoid(x: str, y: str) -> list[onnx.NodeProto]:
     """sigmoid(x) = exp(min(x, 0)) * sigmoid(|x|), where that sigmoid is never small."""
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
 
     def add(op: str, operand: str) -> str:
         nodes.append(helper.make_node(op, [operand], [f"{y}:step{len(nodes)}"]))

@@ -69,8 +69,9 @@ def test_decoding_ends_at_the_learned_layers():
 def test_boxes_do_not_drown_erased_scores():
     right = np.random.default_rng(0).random((1, 6, 50)) * [[640], [640], [640], [640], [1], [1]]
     erased = right * [[1], [1], [1], [1], [0], [0]]
-    assert race.tensor_error([erased], [right]) == 1
-    assert race.tensor_error([right * 1.01], [right]) == pytest.approx(0.01)
+    for precision in ("fp32", "int8"):
+        assert race.tensor_error([erased], [right], precision) == 1
+        assert race.tensor_error([right * 1.01], [right], precision) == pytest.approx(0.01)
 
 
 def book_report():

@@ -10,10 +10,12 @@ import pytest
 from PIL import Image
 
 import d2py
-from d2py.cli import compiling, main
+from d2py import taps
+from d2py.cli import main
 from d2py.data import InputSpec
 from d2py.frontend import run_onnx
 from d2py.runtime.host import host_cpu
+from tests.frontend.models import graph_model, normal
 
 PHOTOS = "--calibrate photos --mean 120,110,100 --std 60 50 40"
 
@@ -74,10 +76,62 @@ def test_for_another_cpu_it_claims_no_time(asset, capfd):
 
 def test_a_wrong_result_fails_and_keeps_the_old_file(tmp_path, monkeypatch, capfd):
     (tmp_path / "net.so").write_text("old")
-    monkeypatch.setattr(compiling, "run_onnx", lambda *given: [1.01 * run_onnx(*given)[0]])
+    monkeypatch.setattr(taps, "run_onnx", lambda *given: [1.01 * run_onnx(*given)[0]])
     assert run("net.onnx -o net.so --shape 1,3,12,16") == 1
     assert "'features' is too far from the source's: 40.1 dB" in capfd.readouterr().err
     assert (tmp_path / "net.so").read_text() == "old"
+
+
+HEADS = {
+    "faint scores": "y = Sigmoid(logits)",
+    "boxes and scores": "scores = Sigmoid(logits)  y = Concat<axis=1>(boxes, scores)",
+    "class map": "y = ArgMax<axis=1>(logits)",
+    "best rows": """
+        scores = Sigmoid(logits)
+        best, rows = TopK<axis=3>(scores, k)
+        kept = GatherElements<axis=3>(boxes, rows)
+        y = Concat<axis=1>(kept, best)""",
+}
+
+
+def save_detector(head, bias=-13, gain=1e-5):
+    """Its boxes are large, and its scores faint and so close together that rounding ranks them."""
+    rng = np.random.default_rng(0)
+    weights = {
+        "w": 100 * rng.random((4, 3, 3, 3), "float32"),
+        "v": gain * rng.standard_normal((4, 3, 3, 3), "float32"),
+        "b": np.full(4, bias, "float32"),
+        "k": np.int64([5]),
+    }
+    text = f"boxes = Conv(x, w)  logits = Conv(x, v, b)  {HEADS[head]}"
+    onnx.save(graph_model(text, {"x": normal(1, 3, 40, 40)}, weights), "detector.onnx")
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_a_right_build_passes_though_its_scores_are_faint_or_tied(head):
+    save_detector(head)
+    assert run("detector.onnx -o net.so") == 0
+
+
+@pytest.mark.parametrize("flags", ["", f"--int8 {PHOTOS}"])
+@pytest.mark.parametrize("head", HEADS)
+def test_wrong_scores_fail_whatever_follows_them(head, flags, monkeypatch, capfd):
+    save_detector(head, bias=-200, gain=0.1)
+    wrong = d2py.load("detector.onnx")
+    save_detector(head, bias=-6, gain=0.1)
+    assert run(f"detector.onnx -o right.so {flags}") == 0
+    monkeypatch.setattr(d2py, "load", lambda _: wrong)
+    assert run(f"detector.onnx -o net.so {flags}") == 1
+    assert "too far from the source's" in capfd.readouterr().err and not os.path.exists("net.so")
+
+
+def test_a_wrong_choice_fails(monkeypatch):
+    save_detector("class map", gain=1)
+    source = onnx.load("detector.onnx")
+    source.graph.node[-1].op_type = "ArgMin"
+    wrong = d2py.load(source)
+    monkeypatch.setattr(d2py, "load", lambda _: wrong)
+    assert run("detector.onnx -o net.so") == 1
 
 
 @pytest.mark.parametrize(
