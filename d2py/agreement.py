@@ -40,6 +40,7 @@ def difference(name: str, got: np.ndarray, wanted: np.ndarray, coarse: bool = Fa
     The parts are the whole, each run of neighbouring slices that hold scores, and each slice on
     its own, along every axis. With `coarse`, for a result computed in 8 bits, no slice is judged
     on its own. Indices and truth values are right or wrong: their noise is the share of wrong ones.
+    Taught in :doc:`/doc/frontends/wrong-import`.
     """
     if got.shape != wanted.shape:
         return Difference(name, -np.inf, np.inf)

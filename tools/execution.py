@@ -26,6 +26,8 @@ from tools.names import names
 from tools.pages import Fault, PageError
 
 CELL_SECONDS = 900
+# TVM says this of some CPUs, and it does no harm. d2py hides it, but a page's subprocess cannot.
+CLOCK_SPEEDS = re.compile(r"^.*more than two frequencies detected!.*\n?", re.MULTILINE)
 ABSOLUTE_PATH = re.compile(r"(?<![\w.])/(home|root|tmp|usr|var|opt|Users|private)/[\w.]+")
 # Linux counts kilobytes, macOS bytes.
 _PEAK_MEMORY = (
@@ -108,7 +110,10 @@ class _Kernel(NotebookClient):
         self.nb.cells.append(nbformat.v4.new_code_cell(source))
         count = sum(cell.execution_count is not None for cell in self.nb.cells)
         cell = self.execute_cell(self.nb.cells[-1], len(self.nb.cells) - 1, count + 1)
-        return list(cell.outputs)
+        for output in cell.outputs:
+            if output.output_type == "stream":
+                output.text = CLOCK_SPEEDS.sub("", output.text)
+        return [output for output in cell.outputs if output.get("text") != ""]
 
     def text(self, expression: str) -> str:
         # A library's thread may print meanwhile, so the answer is an output of a type of its own.

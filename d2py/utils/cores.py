@@ -76,8 +76,11 @@ def pool_would_warn() -> bool:
 
     It does so where the cores have three different top speeds, and it does no harm.
     """
-    files = SYSTEM.glob("sys/devices/system/cpu/cpu[0-9]*/cpufreq/cpuinfo_max_freq")
+    return len({_top_speed(core) for core in range(os.cpu_count() or 1)}) > 2
+
+
+def _top_speed(core: int) -> str:
     try:
-        return len({file.read_text() for file in files}) > 2
+        return (SYSTEM / f"sys/devices/system/cpu/cpu{core}/cpufreq/cpuinfo_max_freq").read_text()
     except OSError:
-        return False
+        return "unknown"  # TVM counts that as a speed too

@@ -144,7 +144,8 @@ def test_a_stray_warning_fails_only_a_strict_build(book):
     cause = book.root / ".noisy"
     cause.touch()
     noise = f"if os.path.exists({str(cause)!r}):\n    print('odd CPU', file=sys.stderr)"
-    book.write("ops/noisy", page("import set_env, os, sys", noise, "assert 1 + 1 == 2"))
+    harmless = "print('Warning: more than two frequencies detected!', file=sys.stderr)\nassert sys"
+    book.write("ops/noisy", page("import set_env, os, sys", noise, harmless))
     book.list("ops/noisy")
 
     status, log = book.run("build")
