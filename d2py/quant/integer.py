@@ -31,6 +31,7 @@ from d2py.graph.patterns import channel_axis, scalar
 from d2py.graph.regions import inline_regions, partition_like
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.scales import as_affine, with_operands
+from d2py.quant.masks import masked_tensors
 from d2py.quant.options import Options, QuantizationWarning
 from d2py.quant.plan import moves, upstream
 
@@ -84,6 +85,7 @@ class _Lowering:
         self.fixed: dict[relax.Expr, Fixed] = {}
         self.widened: dict[relax.Expr, relax.Expr] = {}
         self.names: tuple[str, ...] = ()
+        self.masked = masked_tensors(graph.old)
 
     def lower(self, var: relax.Var, inner: bool) -> bool:
         """Lowers one line. False means that it breaks a run of integer lines."""
@@ -99,7 +101,7 @@ class _Lowering:
             graph.replace(var, self.quantize(known[0], value))
             return True
         elif known and len(known) == len(data) and (inner or op in ("nn.conv2d", "matmul")):
-            found = self.compute(value, *known)
+            found = None if var in self.masked else self.compute(value, *known)
         if found is None:
             graph.replace(var, graph.emit(graph.new(value)))
             return op == "dequantize" or not (inner and known)

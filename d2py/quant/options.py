@@ -32,7 +32,7 @@ class Options:
             "accelerator" stores them as int8 with one scale and no zero point, and quantizes every
             layer.
         calibrate_mode: How a tensor's range is found: "min_max", "percentile", "kl_divergence", or
-            "global_scale", which needs no data and gives up accuracy.
+            "global_scale", which guesses and gives up accuracy.
         percentile: The share of values, in percent, that "percentile" keeps unclipped.
         global_scale: "global_scale" takes every activation to lie between this and its negative.
         per_channel: Whether weights get a scale for each output channel, or one for the tensor.
@@ -45,6 +45,8 @@ class Options:
         align: Whether an equalized channel's grid is shifted onto its commonest value, where that
             helps.
         correct_bias: Whether biases cancel the mean error that rounding causes.
+        widen: Whether generated images are added to calibration photos that are few or much alike,
+            so that the model copes with other scenes and other light.
         protect: Whether box decoding and the most sensitive layers stay in float. On by default,
             except for the "accelerator" preset and for "global_scale".
         seven_bit: Whether a 3x3 convolution may give up one bit of its input, where that adds
@@ -67,6 +69,7 @@ class Options:
     equalize: bool = True
     align: bool = True
     correct_bias: bool = True
+    widen: bool = True
     protect: bool | None = None
     seven_bit: bool = True
     integer_only: bool = True

@@ -2,42 +2,70 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
+from d2py.agreement import difference
 from d2py.cpu import build
+from d2py.data import InputSpec
 from d2py.errors import InputError
 from d2py.graph.ir import multiply_adds
 from d2py.graph.regions import partition_like
-from d2py.quant.calibration import Calibration, calibrate
+from d2py.quant.calibration import Calibration, calibrate, spare_masks
 from d2py.quant.integer import to_integer
+from d2py.quant.masks import unmasked
 from d2py.quant.options import QuantizationWarning
 from d2py.quant.plan import Plan, annotate
 from d2py.quant.reporting import Layer, Report
 from d2py.quant.rewriting import realize
 from d2py.quant.scales import Grid, choose_scales
 from d2py.quant.sensitivity import Noise, decibels, narrow, protect
+from d2py.quant.widening import calibrate_without_data, widen
 
-POOR_SNR = 15.0  # dB at the last layers; about here a classifier changes one answer in ten
+POOR_SNR = 15.0  # dB; about here a classifier changes one answer in ten
+POOR_SNR_WITHOUT_DATA = 10.0  # generated images show no object, so the signal is fainter
+COMPARED_ROWS = 1000  # about so many positions of an inner layer give its noise
 
 
 def quantize(
-    mod: tvm.IRModule, dataset: Iterable[Mapping[str, Any]] | None = None, **options: Any
+    mod: tvm.IRModule,
+    dataset: Iterable[Mapping[str, Any]] | InputSpec | None = None,
+    **options: Any,
 ) -> tvm.IRModule:
     """A copy of `mod` whose convolutions and dense layers compute with 8-bit integers.
 
     `dataset` yields `{input name: array}` for inputs like those that the model will meet; about
-    100 are enough. It is read once. `d2py.quant.Options` lists the options, and
-    `d2py.quant.report` gives the result's report. A result that is far from the float model comes
-    with a `QuantizationWarning`. Taught in :doc:`/doc/quantization/index`.
+    100 are enough. It is read once. Photos that are few or much alike are made up for with
+    generated images, and an `InputSpec` in place of the data calibrates on those alone.
+    `d2py.quant.Options` lists the options, and `d2py.quant.report` gives the result's report. Data
+    that cannot serve, or a result that is far from the float model, gives a `QuantizationWarning`.
+    Taught in :doc:`/doc/quantization/index`.
     """
     plan = annotate(mod, **options)
     if not plan.layers:
         raise InputError("The module has no convolution or dense layer, so nothing to quantize.")
     settings = plan.options
-    calibration = None if dataset is None else calibrate(plan, dataset)
+    calibration = None
+    if isinstance(dataset, InputSpec):
+        calibration = calibrate_without_data(plan, dataset)
+    elif dataset is not None:
+        calibration = calibrate(plan, dataset)
+    if calibration:
+        plan = spare_masks(plan, calibration)
+    if calibration and settings.calibrated:
+        if calibration.flaw:
+            warnings.warn(
+                f"The calibration data cannot show the ranges of real inputs: {calibration.flaw}. "
+                "Check how it is read, and pass about 100 varied samples.",
+                QuantizationWarning,
+                stacklevel=2,
+            )
+        if settings.widen and not calibration.generated:
+            calibration = widen(plan, calibration)
     if calibration and settings.protects:
         plan = protect(plan, calibration)
     if calibration and settings.seven_bit:
@@ -48,15 +76,18 @@ def quantize(
         result = to_integer(result, settings.rounding)
 
     report = assess(plan, grids, calibration if settings.check else None)
-    if report.output_snr is not None and report.output_snr < POOR_SNR:
-        warnings.warn(
-            "The quantized model is far from the float one: on the calibration data its last "
-            f"layers have a signal to noise of {report.output_snr:.1f} dB, where a good model has "
+    report = replace(report, generated=calibration.generated if calibration else 0)
+    poor = POOR_SNR_WITHOUT_DATA if isinstance(dataset, InputSpec) else POOR_SNR
+    if report.output_snr is not None and report.output_snr < poor:
+        message = (
+            "The quantized model is far from the float one: on the calibration data its results "
+            f"have a signal to noise of {report.output_snr:.1f} dB, where a good model has "
             "20. Measure its accuracy before you use it. d2py.quant.report shows where the noise "
-            "arises, and skip_conv_layers leaves those layers in float.",
-            QuantizationWarning,
-            stacklevel=2,
+            "arises, and skip_conv_layers leaves those layers in float."
         )
+        if calibration and calibration.stand_ins:
+            message += " If all inputs will be like these few or similar ones, try widen=False."
+        warnings.warn(message, QuantizationWarning, stacklevel=2)
     return partition_like(report.attach(result), mod)
 
 
@@ -65,27 +96,44 @@ def assess(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | 
 
     Taught in :doc:`/doc/quantization/mobilenet`.
     """
-    snr, output_snr = {}, None
-    if calibration:
-        noise = _measure(plan, grids, calibration)
-        snr = {layer: decibels(noise[var]) for layer, var in plan.results.items()}
-        heads = plan.heads or list(noise)
-        output_snr = decibels(sum(noise[head] for head in heads) / len(heads))
+    snr, output_snr = _measure(plan, grids, calibration) if calibration else ({}, None)
     layers = [
         Layer(plan.name(layer), multiply_adds(plan.flow.value(layer)), snr.get(layer), reason)
         for layer, reason in plan.layers.items()
     ]
-    return Report(layers, output_snr, [plan.name(layer) for layer in plan.seven_bit])
+    seven_bit = [plan.name(layer) for layer in plan.seven_bit]
+    return Report(layers, output_snr, seven_bit)
 
 
 def _measure(
     plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration
-) -> dict[relax.Var, float]:
-    """The noise in each layer's result, with the quantized model running on the integer kernels."""
-    noises = {var: Noise() for var in plan.results.values()}
-    model = build(realize(plan, grids, calibration, expose=list(noises)))
+) -> tuple[dict[relax.Var, float], float]:
+    """The signal to noise of each layer and of the model, running on the integer kernels.
+
+    The model's is that of its worst output, or that of its last layers if it is lower. Those are
+    judged against their variance, since an offset that all logits share says nothing.
+    """
+    exposed = list(dict.fromkeys([*plan.results.values(), *plan.outputs]))
+    model = build(realize(plan, grids, calibration, expose=exposed))
+    noises: dict[relax.Var, list[float]] = {var: [] for var in plan.results.values()}
+    heads = {var: Noise() for var in plan.heads or noises}
+    outputs: dict[relax.Var, list[tuple[np.ndarray, np.ndarray]]] = {v: [] for v in plan.outputs}
     for sample in calibration.samples:
         references = calibration.probe(sample)
-        for (var, noise), found in zip(noises.items(), model(*sample), strict=True):
-            noise.add(references[var], grids[var].values(found) if var in grids else found)
-    return {var: noise.ratio for var, noise in noises.items()}
+        for var, found in zip(exposed, model(*sample), strict=True):
+            found = grids[var].values(found) if var in grids else found
+            got, wanted = unmasked(found, references[var])
+            if var in noises:
+                step = len(got) // COMPARED_ROWS | 1  # odd, so as not to keep to a few columns
+                snr = difference("", got[::step].ravel(), wanted[::step].ravel(), coarse=True).snr
+                noises[var].append(10 ** (-snr / 10))
+            if var in heads:
+                heads[var].add(wanted, got)
+            if var in outputs:
+                outputs[var].append((got.copy(), wanted.copy()))
+    layers = {layer: decibels(float(np.mean(noises[var]))) for layer, var in plan.results.items()}
+    figures = [decibels(sum(noise.ratio for noise in heads.values()) / len(heads))]
+    for pairs in outputs.values():
+        got, wanted = map(np.array, zip(*pairs))
+        figures.append(difference("", got, wanted, coarse=True).snr)
+    return layers, min(figures)

@@ -16,6 +16,7 @@ from d2py.graph.names import input_names, layer_name, layer_names
 from d2py.graph.patterns import ACTIVATIONS, CONVOLUTIONS, bias_after, channel_axis
 from d2py.graph.regions import inline_regions
 from d2py.graph.scales import ARITHMETIC
+from d2py.quant import masks
 from d2py.quant.options import Options
 
 ELEMENTWISE = ACTIVATIONS | {*ARITHMETIC, "maximum", "minimum", "nn.softplus", "exp", "erf"}
@@ -24,6 +25,7 @@ MOVES = frozenset(
     {"concat", "split", "strided_slice", "reshape", "permute_dims", "nn.max_pool2d"}
     | {"image.resize2d"}
 )
+RANKINGS = frozenset({"topk", "argmax", "argmin", "sort", "argsort"})
 
 
 def moves(call: relax.Expr) -> bool:
@@ -58,6 +60,7 @@ class Plan:
         narrowed: The rounded tensors that those layers read.
         results: For each layer, where the elementwise operators that follow it end.
         heads: The results of the last layers, where the model's noise is judged.
+        outputs: The float outputs. For one that follows a ranking, what was ranked stands in.
     """
 
     def __init__(
@@ -68,8 +71,9 @@ class Plan:
         seven_bit: Collection[relax.Var] = (),
     ) -> None:
         """`keep` holds further layers and tensors to leave in float, with a reason for each."""
-        self.mod, self.options, self.keep = mod, options, keep or {}
+        self.mod, self.options = mod, options
         self.flow = flow = Dataflow(mod["main"])
+        self.keep = {**dict.fromkeys(masks.masked_tensors(flow), masks.REASON), **(keep or {})}
         self.order = [*mod["main"].params, *flow.values]
         layers = [v for v in flow.values if self.op(v) in CONVOLUTIONS or self.op(v) == "matmul"]
         self.layers = dict.fromkeys(layers, "")
@@ -81,6 +85,7 @@ class Plan:
         self.results = {anchor: var for var, anchor in anchors.items() if anchor in self.layers}
         inner = upstream(self.layers.keys() - decoding, self.data)
         self.heads = [self.results[v] for v in layers if v not in inner and v not in decoding]
+        self.outputs = self._outputs()
 
         wanted = [data for layer in self.int8_layers for data in self.data(layer)]
         wanted += self._shared(anchors)
@@ -182,6 +187,24 @@ class Plan:
         while moves(self.flow.value(var)):
             var = self.data(var)[0]
         return not others and self.op(var) == "nn.softmax"
+
+    def _outputs(self) -> list[relax.Var]:
+        """The least noise reorders a ranking's near ties, so nothing after one can be compared."""
+        computed, ranked, found = set(self.layers), set(), list(self.flow.outputs)
+        for var in self.flow.values:
+            data = self.data(var)
+            if not ranked.isdisjoint(data):
+                ranked.add(var)
+            elif not computed.isdisjoint(data):
+                computed.add(var)
+                if self.op(var) in RANKINGS:
+                    ranked.add(var)
+                    found += data
+        return [
+            var
+            for var in dict.fromkeys(found)
+            if var in computed and var not in ranked and dtype_of(var) == "float32" and var.ty.ndim
+        ]
 
     def _skipped(self) -> set[relax.Var]:
         convolutions = [layer for layer in self.layers if self.op(layer) != "matmul"]

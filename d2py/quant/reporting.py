@@ -25,7 +25,7 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `quantize` did to each layer, and the signal to noise, in dB, at the last ones.
+    """What `quantize` did to each layer, and the signal to noise, in dB, of the results.
 
     Taught in :doc:`/doc/quantization/mobilenet`.
     """
@@ -33,6 +33,7 @@ class Report:
     layers: list[Layer]
     output_snr: float | None
     seven_bit: Sequence[str] = ()  # the names of the layers that read seven bits of each byte
+    generated: int = 0  # the number of generated images that calibration used
 
     @property
     def int8_share(self) -> float:
@@ -65,8 +66,10 @@ class Report:
         width = max(len(row[0]) for row in rows)
         lines = [f"{name:{width}}  {work:>14}  {snr:>8}  {how}" for name, work, snr, how in rows]
         lines.append(f"{self.int8_share:.1%} of the multiply-adds run in int8.")
+        if self.generated:
+            lines.append(f"Calibration used {self.generated} generated images.")
         if self.output_snr is not None:
-            lines.append(f"Signal to noise at the last layers: {self.output_snr:.1f} dB.")
+            lines.append(f"Signal to noise of the results: {self.output_snr:.1f} dB.")
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
@@ -74,7 +77,7 @@ class Report:
 
     def attach(self, mod: tvm.IRModule) -> tvm.IRModule:
         """A copy of `mod` that carries this report: as a tensor, which printed IR leaves out."""
-        text = json.dumps([self.layers, self.output_snr, self.seven_bit]).encode()
+        text = json.dumps([self.layers, self.output_snr, self.seven_bit, self.generated]).encode()
         result = mod.clone()
         result["main"] = mod["main"].with_attr(
             REPORT, tvm.runtime.tensor(np.array(list(text), "u1"))

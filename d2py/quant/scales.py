@@ -17,6 +17,8 @@ from d2py.quant.plan import Plan
 NARROWEST = 1 / 256  # a channel's range, against the widest: a dead channel needs some range too
 # An unseen sample may overshoot its range by this factor, in this share of the channels.
 OVERSHOOT, OVERSHOOTING = 1.2, 0.01
+# At the greatest doubt, a range is this many times what was seen, and equalized this strongly.
+HEADROOM, DOUBTFUL_STRENGTH = 2.0, 0.8
 WORTH_ALIGNING = 0.25  # of the usual rounding noise, step**2 / 12, in a tenth of the channels
 
 
@@ -54,9 +56,14 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
         elif calibration is None:
             raise InputError(
                 "Quantizing needs calibration data: 8 bits must be spread over the range that each "
-                "tensor takes, and only real inputs show that range. Pass some, such as "
-                "InputSpec(...).batches(folder, count=100). If accuracy does not matter, "
-                'calibrate_mode="global_scale" guesses the ranges.'
+                "tensor takes, and only inputs show that range. Pass some, such as "
+                "InputSpec(...).batches(folder, count=100). If you have no photos, pass the "
+                "InputSpec itself, and generated images stand in for them."
+            )
+        elif calibration.statistics[var].masked:
+            raise InputError(
+                f"{plan.name(var)!r} holds a mask, which no grid can. Pass the plan through "
+                "d2py.quant.spare_masks first."
             )
         else:
             grids[var] = tensor_grid(plan, var, calibration.statistics[var])
@@ -174,11 +181,13 @@ def _equalized(
     strengths = np.linspace(0, 1, 21)
     missed = (own > OVERSHOOT * without ** strengths[:, None]).mean(axis=1)
     strength = strengths[missed <= OVERSHOOTING].max()
+    strength = min(strength, np.interp(seen.doubt, [0, 1], [1, DOUBTFUL_STRENGTH]))
     extra = widest * own**strength - (high[0] - low[0])
     above, below = high.max() - high[0], low[0] - low.min()
     upward = above / np.maximum(above + below, 1e-30)
     # Few samples, or small ones, understate an extreme, unless two agree on it, as for ReLU6.
     margin = min(1 + 4 / seen.samples + 20 / np.sqrt(seen.positions), 2)
+    margin += (HEADROOM - 1) * seen.doubt
     return (
         (low[0] - extra * (1 - upward)) * np.where(low[0] == low[1], 1, margin),
         (high[0] + extra * upward) * np.where(high[0] == high[1], 1, margin),

@@ -1,20 +1,22 @@
 """Finding the few tensors and layers that 8 bits would ruin, and those that can do with 7."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 from tvm import relax
 
+from d2py import agreement
 from d2py.cpu.kernels import winograd_int8
-from d2py.graph.ir import is_constant, multiply_adds
-from d2py.quant.calibration import Calibration
+from d2py.graph.ir import is_constant, multiply_adds, shape_of
+from d2py.quant.calibration import NO_ROUNDING, Calibration
+from d2py.quant.masks import unmasked
 from d2py.quant.plan import Plan
-from d2py.quant.scales import Grid, choose_scales, tensor_grid
+from d2py.quant.scales import Grid, choose_scales
 from d2py.quant.weights import Weights
 
 Trial = Callable[[list[relax.Var]], float]
+Variances = dict[relax.Var, np.ndarray]  # for each channel
 
 # Noise is measured against the signal's variance, and at the last layers unless it says otherwise.
 GOOD_ENOUGH = 10**-2.1  # 21 dB
@@ -33,6 +35,7 @@ class Noise:
         self.count, self.total, self.squares, self.error = 0, 0.0, 0.0, 0.0
 
     def add(self, reference: np.ndarray, actual: np.ndarray) -> None:
+        actual, reference = unmasked(actual, reference)
         self.count += reference.size
         self.total += float(reference.sum(dtype="float64"))
         self.squares += float(np.square(reference).sum(dtype="float64"))
@@ -48,7 +51,7 @@ class Noise:
 
 def decibels(noise: float) -> float:
     """A noise ratio as signal to noise. Each 6 dB are worth one bit."""
-    return -10 * math.log10(max(noise, 1e-15))
+    return agreement.decibels(1, max(noise, 1e-15))
 
 
 def protect(plan: Plan, calibration: Calibration) -> Plan:
@@ -101,38 +104,80 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
         return plan
     trial, eight = _trial(plan, calibration), choose_scales(plan, calibration)
     all_seven = Plan(plan.mod, plan.options, plan.keep, suited)
-    seven = {
-        var: tensor_grid(all_seven, var, calibration.statistics[var])
-        for var in all_seven.narrowed.intersection(plan.rounded)
-    }
+    seven = choose_scales(all_seven, calibration)
+    exact, coarse = _weight_errors(plan, calibration, suited, eight, seven)
+
+    def snr_with(layers: list[relax.Var]) -> float:
+        grids = eight | {var: seven[var] for var in plan.read_by(layers) & seven.keys()}
+        errors = exact | {layer: coarse[layer] for layer in layers}
+        return decibels(trial(grids, plan.rounded, errors))
+
     # All the layers are tried at once, and a group that costs too much is tried again in halves.
-    snr, groups, chosen = decibels(trial(eight, plan.rounded)), [suited], plan.seven_bit
+    snr, groups, chosen = snr_with([]), [suited], plan.seven_bit
     while groups:
         group = groups.pop()
         share = sum(map(work.__getitem__, group)) / sum(work.values())
-        grids = eight | {var: seven[var] for var in plan.read_by(chosen + group) & seven.keys()}
-        if (lower := decibels(trial(grids, plan.rounded))) >= snr - PRICE_OF_A_BIT * share:
+        if (lower := snr_with(chosen + group)) >= snr - PRICE_OF_A_BIT * share:
             chosen, snr = chosen + group, lower
         elif len(group) > 1 and share > SMALLEST_GROUP:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
     return Plan(plan.mod, plan.options, plan.keep, chosen)
 
 
+def _weight_errors(
+    plan: Plan,
+    calibration: Calibration,
+    layers: list[relax.Var],
+    eight: dict[relax.Var, Grid],
+    seven: dict[relax.Var, Grid],
+) -> list[Variances]:
+    """The variance that each layer's rounded weights add to its output: on eight bits, on seven.
+
+    The seven-bit kernel adds up three weights in a byte, so a bar of equal ones loses 1.6 bits.
+    """
+    found = calibration.probe(calibration.samples[0])
+    errors: list[Variances] = [{}, {}]
+    for layer in layers:
+        call = plan.flow.value(layer)
+        data = call.args[0]
+        axis, shape = plan.axis(data), list(shape_of(data))
+        channels = shape.pop(axis)
+        image = np.moveaxis(found[data].reshape(*shape, channels), -1, axis).transpose(0, 2, 3, 1)
+        for variances, grids, seven_bit in zip(errors, (eight, seven), (False, True)):
+            weights = Weights(call, grids[data], plan.options, seven_bit)
+            variances[layer] = weights.error_variance(image)
+    return errors
+
+
 def _trial(plan: Plan, calibration: Calibration) -> Callable[..., float]:
-    """A function that measures the noise at the last layers with only some tensors rounded."""
-    probe = calibration.probe
+    """A function that measures the noise at the last layers with only some tensors rounded.
+
+    Real and generated samples count apart, so that strong signals do not hide noise in faint ones.
+    """
+    probe, groups = calibration.probe, calibration.trial_groups
     references = [
-        [found[h].copy() for h in plan.heads] for found in map(probe, calibration.samples)
+        [[found[head].copy() for head in plan.heads] for found in map(probe, samples)]
+        for samples in groups
     ]
 
-    def noise_of(grids: dict[relax.Var, Grid], group: list[relax.Var]) -> float:
+    def noise_of(
+        grids: dict[relax.Var, Grid], group: list[relax.Var], errors: Variances | None = None
+    ) -> float:
         roundings = {var: (grids[var].scale, grids[var].offset) for var in group if var in grids}
-        noises = [Noise() for _ in plan.heads]
-        for sample, expected in zip(calibration.samples, references):
-            found = probe(sample, roundings)
-            for noise, head, reference in zip(noises, plan.heads, expected):
-                noise.add(reference, found[head])
-        return sum(noise.ratio for noise in noises) / max(len(noises), 1)
+        for layer, variance in (errors or {}).items():
+            # Rounding adds a variance of step**2 / 12, so it can stand in for any other error.
+            step, offset = roundings.get(layer, (np.float32(NO_ROUNDING), np.zeros(1, "float32")))
+            step = np.hypot(np.resize(step, variance.shape), np.sqrt(12 * variance))
+            roundings[layer] = step.astype("float32"), offset
+        ratios = []
+        for samples, results in zip(groups, references):
+            noises = [Noise() for _ in plan.heads]
+            for sample, expected in zip(samples, results):
+                found = probe(sample, roundings)
+                for noise, head, reference in zip(noises, plan.heads, expected):
+                    noise.add(reference, found[head])
+            ratios += [noise.ratio for noise in noises]
+        return sum(ratios) / max(len(ratios), 1)
 
     return noise_of
 

@@ -1,6 +1,7 @@
 """Rounding a layer's weights, and working out the error that this leaves."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
 from d2py.cpu.kernels import winograd_int8
@@ -9,6 +10,8 @@ from d2py.graph.scales import scaled_weights
 from d2py.quant.calibration import Statistics
 from d2py.quant.options import Options
 from d2py.quant.scales import Grid
+
+PATCHES = 128  # of an input, on which the error of rounded weights is measured
 
 
 class Weights:
@@ -56,6 +59,16 @@ class Weights:
         signal = self._apply(self.folded**2, variance).sum()
         error = self._apply((self.integers * self.scale - self.folded) ** 2, variance).sum()
         return float(error / signal) if signal else 0.0
+
+    def error_variance(self, image: np.ndarray) -> np.ndarray:
+        """The variance that rounding the weights adds to each output channel of a plain
+        convolution, measured on an input of shape (batch, height, width, channels)."""
+        height, width = self.folded.shape[2:]
+        padding = [(0, 0), (height // 2,) * 2, (width // 2,) * 2, (0, 0)]
+        windows = sliding_window_view(np.pad(image, padding), (height, width), (1, 2))
+        places = np.random.default_rng(0).integers(windows.shape[:3], size=(PATCHES, 3))
+        errors = (self.integers * self.scale - self.folded) / self.shares[:, None, None]
+        return np.tensordot(windows[tuple(places.T)], errors, ([1, 2, 3], [1, 2, 3])).var(0)
 
     def _apply(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The layer's outputs, were each row of `rows` the input at every tap."""

@@ -7,6 +7,7 @@ from tvm.relax import op
 import d2py
 from d2py import accel, quant
 from d2py.cpu import plan
+from d2py.quant import sensitivity
 from tests.quant.nets import calls, module, outputs, samples, snr, stock
 
 
@@ -86,3 +87,26 @@ def test_every_suited_layer_can_run_on_seven_bits(options):
     qmod = quant.realize(narrowed, quant.choose_scales(narrowed, calibration), calibration)
     assert on_winograd(qmod) == ["conv1", "conv4"]
     assert snr(outputs(d2py.build(qmod)), outputs(stock(FLOAT))) > 20
+
+
+def test_what_seven_bits_cost_the_weights_counts_too(monkeypatch):
+    """Three equal weights in a column must share a byte, so a bar loses more than a spot does."""
+
+    def forward(net, x):
+        weights = net.random.normal(0, 0.01, (16, 32, 3, 3))
+        weights[:, 0, :, 1] = 1
+        return net.conv(x, 16, 3, weights=weights)
+
+    mod, data = module(forward, (1, 32, 12, 12)), list(samples(16, shape=(1, 32, 12, 12)))
+    first = quant.annotate(mod)
+    calibration, reference = quant.calibrate(first, data), stock(mod)
+    expected, figures = np.array([reference(sample["x"]) for sample in data]), []
+    for tried in (first, quant.Plan(first.mod, first.options, seven_bit=first.int8_layers)):
+        grids = quant.choose_scales(tried, calibration)
+        model = d2py.build(quant.realize(tried, grids, calibration))
+        figures.append(snr(np.array([model(sample["x"]) for sample in data]), expected))
+    loss = figures[0] - figures[1]
+    assert loss > 7.5  # the input's bit alone would cost 6 dB
+    for price, taken in [(loss - 1, False), (loss + 1, True)]:
+        monkeypatch.setattr(sensitivity, "PRICE_OF_A_BIT", price)
+        assert bool(quant.narrow(first, calibration).seven_bit) == taken
