@@ -10,7 +10,7 @@ from tvm import relax, tirx
 
 from d2py.cpu.decompose import sliding
 from d2py.cpu.families import Family, layer_data, reads
-from d2py.cpu.fusion import fuse
+from d2py.cpu.fusion import Group, fuse
 from d2py.cpu.integer import BYTES
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, winograd, winograd_int8
@@ -62,6 +62,10 @@ class Schedule:
         self.group: Any = None  # the one being scheduled
         self.views = {param: View.whole(self._tensor(param)) for param in main.params}
         groups = fuse(self.flow, isa, without)
+        self._rough_lines: set[relax.Var] = set()
+        if "fusion" in without:  # a line computes the same, whether or not it shares a kernel
+            fused = fuse(self.flow, isa, set(without) - {"fusion"})
+            self._rough_lines = {var for group in fused if _is_rough(group) for var in group.calls}
         self.placement = Placement(self.flow, groups, "placement" not in without)
         self.outputs: dict[int, Storage] = {}
         generators: dict[Family, Callable[[relax.Call], None]] = {
@@ -199,8 +203,7 @@ class Schedule:
     def _epilogue(self, order: Sequence[int] | None) -> Formula:
         """The group's elementwise work, bound for the group's place in memory."""
         group = self.group
-        # Only after an integer layer: a float layer's result may be asked to round exactly.
-        rough = dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"
+        rough = _is_rough(group) or group.result in self._rough_lines
         made = formula(group.result, group.calls, self.view, group.anchor, rough)
         if order is None:
             order, vector_axis = (
@@ -279,3 +282,11 @@ def _transposed(view: View) -> View:
 def _packing_cost(view: View) -> tuple[bool, int]:
     """Ranks a matmul's operands as the one to read in vectors: full vectors, then no copy."""
     return view.shape[-1] < 4, 0 if view.is_constant or view.is_contiguous(-1) else view.size
+
+
+def _is_rough(group: Group) -> bool:
+    """Whether a kernel may use fast approximations, because its result is rounded to 8 bits.
+
+    Only after an integer layer: a float layer's result may be asked to round exactly.
+    """
+    return dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"

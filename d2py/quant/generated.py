@@ -40,8 +40,8 @@ def _distorted(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
         x, y = (x * cos + y * sin) % periods[0] * zoom, (y * cos - x * sin) % periods[1] * zoom
     if random.random() < 0.5:
         knots = int(2 ** random.uniform(1.5, 5))
-        shifts = random.normal(0, size / knots * random.uniform(0.1, 0.6), (knots, knots, 2))
-        shifts = cv2.resize(shifts, (width, height), interpolation=cv2.INTER_CUBIC)
+        coarse = random.normal(0, size / knots * random.uniform(0.1, 0.6), (knots, knots, 2))
+        shifts = cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
         x, y = x + shifts[..., 0], y + shifts[..., 1]
     places = np.dstack([x, y]).astype("float32")
     return cv2.remap(image, places, None, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REFLECT)
@@ -75,6 +75,6 @@ def _texture(height: int, width: int, random: np.random.Generator) -> np.ndarray
     total, octaves = np.zeros((1, 1), "float32"), int(np.log2(max(height, width)))
     for octave in reversed(range(octaves)):
         rows, columns = max(height >> octave, 1), max(width >> octave, 1)
-        total = cv2.resize(total, (columns, rows))
-        total += random.standard_normal((rows, columns), "float32")
+        grain = random.standard_normal((rows, columns), "float32")
+        total = cv2.resize(total, (columns, rows)) + grain
     return total[..., None] / np.sqrt(max(octaves, 1))

@@ -190,7 +190,8 @@ class Plan:
 
     def _outputs(self) -> list[relax.Var]:
         """The least noise reorders a ranking's near ties, so nothing after one can be compared."""
-        computed, ranked, found = set(self.layers), set(), list(self.flow.outputs)
+        computed, found = set(self.layers), list(self.flow.outputs)
+        ranked: set[relax.Var] = set()
         for var in self.flow.values:
             data = self.data(var)
             if not ranked.isdisjoint(data):

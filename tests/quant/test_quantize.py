@@ -248,3 +248,11 @@ def test_quantizing_twice_is_refused():
     for preset in ("cpu", "accelerator"):
         with pytest.raises(d2py.Error, match="quantized already"):
             guessed(guessed(preset=preset))
+
+
+def test_fusion_does_not_change_what_is_computed():
+    """A fused SiLU is approximate. Against an exact one, some values in 1,000 move by a step."""
+    mod = module(lambda net, x: net.conv(op.nn.silu(net.conv(x, 64, 3)), 8))
+    qmod = guessed(mod, global_scale=2.0)
+    fused, plain = (outputs(d2py.build(qmod, without=w)) for w in ([], ["fusion"]))
+    assert np.mean(np.abs(fused - plain) > 1e-5) < 0.005
