@@ -92,6 +92,26 @@ def _threaded(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return func.with_body(structural_map(schedule.mod["main"].body, extremes))
 
 
+def _unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """TVM expects tensors at multiples of 64 bytes, and a caller's array may lie anywhere."""
+    loose = {
+        old: tirx.decl_buffer(
+            old.ty.shape,
+            old.ty.dtype,
+            old.name,
+            strides=old.ty.strides,
+            elem_offset=old.ty.elem_offset,
+            data_alignment=1,
+            layout=old.ty.layout,
+        )
+        for old in func.params
+        if isinstance(old.ty, tirx.BufferType)
+    }
+    body = structural_map(func.body, (tvm.ir.Var, lambda var: loose.get(var, var)))
+    params = [loose.get(param, param) for param in func.params]
+    return tirx.PrimFunc(params, body, ret_type=func.ret_type, attrs=func.attrs)
+
+
 def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:
     """Compiles the kernels in batches, side by side, and links them to the rest of the module."""
     target, runs_here = isa.target, not host_cpu().lacks(isa.cpu)
@@ -114,7 +134,7 @@ def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Execut
         if gv.name_hint in names:
             rest[gv] = relax.ExternFunc(gv.name_hint)
         elif isinstance(func, tirx.PrimFunc):
-            rest[gv] = _threaded(func)
+            rest[gv] = _unaligned(_threaded(func))
     # With no kernel of its own, the executable would get a C stub, and need a C compiler to run.
     rest["nothing"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
     rest = rest.with_attr("external_mods", [*(mod.attrs.get("external_mods") or []), *libraries])

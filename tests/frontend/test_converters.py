@@ -253,3 +253,11 @@ def test_reductions_of_infinities(op, reduction):
     x = floats([-np.inf] * 3, [np.inf] * 3, [-np.inf, 1, 2], [np.inf, 1, 2])
     (got,) = run(d2py.load(node_model(op, x, [1], keepdims=0)), x)
     np.testing.assert_allclose(got, reduction(x, axis=1), rtol=1e-6)
+
+
+def test_a_generic_kernel_reads_an_input_at_any_address():
+    model = d2py.build(d2py.load(node_model("Gather", normal(1, 64), np.array(0))), threads=1)
+    memory = normal(80)
+    for start in range(16):
+        row = memory[start : start + 64]
+        np.testing.assert_array_equal(model(row[None])[0], row)
