@@ -1,5 +1,6 @@
 """Step one: which layers run in int8, and which tensors are stored in 8 bits."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral
@@ -26,6 +27,9 @@ MOVES = frozenset(
     | {"image.resize2d"}
 )
 RANKINGS = frozenset({"topk", "argmax", "argmin", "sort", "argsort"})
+# Each int8 layer has its own copy of its weights. More copies than this, as for the steps of an
+# LSTM, would outweigh the one in float.
+MOST_COPIES = 4
 
 
 def moves(call: relax.Expr) -> bool:
@@ -77,6 +81,7 @@ class Plan:
         self.order = [*mod["main"].params, *flow.values]
         layers = [v for v in flow.values if self.op(v) in CONVOLUTIONS or self.op(v) == "matmul"]
         self.layers = dict.fromkeys(layers, "")
+        self._readers = Counter(flow.value(layer).args[1] for layer in layers)
         decoding = {layer for layer in layers if self._decodes(layer)}
         skipped = self._skipped()
         self.layers = {layer: self._reason(layer, skipped, decoding) for layer in layers}
@@ -170,6 +175,8 @@ class Plan:
             return "listed in skip_conv_layers"
         if op == "matmul" and weighted and options.skip_dense_layer:
             return "skip_dense_layer is set"
+        if op == "matmul" and weighted and self._readers[call.args[1]] > MOST_COPIES:
+            return "shares its weights with other steps"
         if op == "matmul" and len(self.data(layer)) == 2 and dtype_of(call) == "float32":
             return "" if options.accelerator else "multiplies two activations"
         if op not in ("nn.conv2d", "matmul") or not weighted or channel_axis(call) is None:
