@@ -1,6 +1,7 @@
-"""PyTorch's two ONNX exporters, with their known faults mended."""
+"""PyTorch's two ONNX exporters."""
 
 import copy
+import functools
 import inspect
 import io
 import logging
@@ -15,15 +16,14 @@ from unittest import mock
 
 import onnx
 import torch
-from torch.onnx._internal.torchscript_exporter import symbolic_opset10
-from torch.onnx._internal.torchscript_exporter.registration import registry
-from torch.utils import _pytree as pytree
+from torch.overrides import TorchFunctionMode
 
 from d2py.errors import UnsupportedError
 from d2py.frontend.tidy import name_nodes
 from d2py.frontend.torch_program import Program
-
-OPSET = 20
+from d2py.frontend.torch_script import SCOPE, flattened
+from d2py.frontend.torch_translations import OPSET, for_capture, for_tracer
+from d2py.frontend.torch_writes import loses_writes, tensors_in
 
 
 @contextmanager
@@ -47,10 +47,15 @@ def copy_of(module: torch.nn.Module) -> torch.nn.Module:
     computed = {  # deepcopy refuses tensors with a gradient history, which such caches hold
         id(value): value.detach().clone()
         for part in module.modules()
-        for value in pytree.tree_leaves(vars(part))
-        if isinstance(value, torch.Tensor) and not value.is_leaf
+        for value in tensors_in([v for v in vars(part).values() if not _is_empty(v)])
+        if not value.is_leaf
     }
     return copy.deepcopy(module, computed).cpu()
+
+
+def _is_empty(value: Any) -> bool:
+    """Each module has a dozen empty tables of hooks, which are slow to search."""
+    return isinstance(value, dict | set) and not value
 
 
 def arguments(inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
@@ -74,47 +79,16 @@ class _Watched(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _average_pool(rank: int) -> Callable[..., Any]:
-    """Both exporters drop `divisor_override`."""
-    pool = registry.get_function_group(f"aten::avg_pool{rank}d").get(OPSET)
-
-    def symbolic(graph: Any, x: Any, kernel: Any, *options: Any) -> Any:
-        *window, include_pad, divisor = options
-        if divisor.node().mustBeNone():
-            return pool(graph, x, kernel, *window, include_pad)
-        sizes, divisor = (value.node().t("value") for value in (kernel, divisor))
-        factor = graph.op("Constant", value_t=sizes.expand(rank).prod() / divisor)
-        return graph.op("Mul", pool(graph, x, kernel, *window, 1), factor)
-
-    return symbolic
-
-
-@contextmanager
-def _mended() -> Iterator[None]:
-    """Replaces the tracer's faulty translations, for one export."""
-    mends = {
-        "aten::avg_pool2d": _average_pool(2),
-        "aten::avg_pool3d": _average_pool(3),
-        # The tracer's own `//` rounds towards zero.
-        "aten::floor_divide": symbolic_opset10._floor_divide,
-        "aten::floordiv": symbolic_opset10._floor_divide,
-    }
-    for name, symbolic in mends.items():
-        torch.onnx.register_custom_op_symbolic(name, symbolic, OPSET)
-    try:
-        yield
-    finally:
-        for name in mends:
-            torch.onnx.unregister_custom_op_symbolic(name, OPSET)
-
-
-@_mended()
+@for_tracer()
 def trace(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.ModelProto:
     """The older exporter, which records one run."""
     with torch.no_grad():
         copy_of(module)(*(tensor.as_subclass(_Watched) for tensor in arguments(inputs)))
+    if loses_writes(copy_of(module), arguments(inputs)):
+        raise UnsupportedError("it would lose a write in place, to memory that two tensors share")
+    is_script = isinstance(module, torch.jit.ScriptModule)
     torch.onnx.export(
-        copy_of(module),
+        flattened(copy_of(module), arguments(inputs)) if is_script else copy_of(module),
         arguments(inputs),
         file := io.BytesIO(),
         input_names=list(inputs),
@@ -124,19 +98,59 @@ def trace(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.Mod
         training=torch.onnx.TrainingMode.PRESERVE,
         do_constant_folding=False,  # keeps each batch norm a layer of its own
     )
-    return onnx.load_from_string(file.getvalue())
+    model = onnx.load_from_string(file.getvalue())
+    if is_script:
+        for node in model.graph.node:
+            node.name = node.name.removeprefix(f"/{SCOPE}")
+    return model
 
 
 def capture(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.ModelProto:
     """The newer exporter, which goes through `torch.export`."""
-    if isinstance(module, torch.jit.ScriptModule):
-        raise UnsupportedError("it takes no TorchScript; pass the original nn.Module")
-    program = module.program if isinstance(module, Program) else copy_of(module)
+    if isinstance(module, Program):
+        program = module.program
+    else:
+        program = copy_of(module)
+        program.forward = _without_data(program.forward)
     options = {"input_names": list(inputs), "output_names": outputs, "opset_version": OPSET}
-    model = torch.onnx.export(program, arguments(inputs), verbose=False, **options).model_proto
+    exported = torch.onnx.export(
+        program,
+        arguments(inputs),
+        verbose=False,
+        custom_translation_table=for_capture(),
+        optimize=False,  # keeps each batch norm a layer of its own
+        **options,
+    )
+    model = exported.model_proto
     for node in model.graph.node:  # name each node after its module, as a trace does
         notes = {note.key: note.value for note in node.metadata_props}
-        scopes = literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
-        node.name = "/".join(["", *filter(None, scopes[-2:-1]), node.op_type])
+        paths = list(filter(None, literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]))
+        scopes = paths[-1:] if isinstance(module, Program) else map(_last_name, paths)
+        node.name = "/".join(["", *scopes, node.op_type])
     name_nodes(model.graph)
     return model
+
+
+class _DataAsDetach(TorchFunctionMode):
+    """torch.export cannot follow `.data`, which without gradients is the same as `detach()`."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:
+            return args[0].detach()
+        if func == torch.Tensor.data.__set__:
+            return args[0].detach().copy_(args[1])
+        return func(*args, **(kwargs or {}))
+
+
+def _without_data(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with _DataAsDetach():
+            return forward(*args, **kwargs)
+
+    return wrapped
+
+
+def _last_name(path: str) -> str:
+    """What a trace calls a module: "features.0" for "backbone.features.0"."""
+    return re.sub(r".*\.(?=[^.]*[^.\d])", "", path)

@@ -24,6 +24,11 @@ class Program(torch.nn.Module):
             given = dict(zip([argument.name for argument in declared], node.args))
             if given.get("train") or (given.get("training") and given.get("running_mean")):
                 raise InputError(f"The program's node {node.name!r} {TRAINING} Then export again.")
+            if declared and declared[0].is_write and _is_orphan(node, program):
+                raise InputError(
+                    f"The program has lost the tensor that its node {node.name!r} writes to, as "
+                    "happens with `.data`. Pass the nn.Module, or use `detach()` and export again."
+                )
 
     def examples(self, shapes: Shapes) -> Shapes:
         """An example of each input, under the name and in the shape that `shapes` may give it."""
@@ -58,12 +63,27 @@ class Program(torch.nn.Module):
         return result
 
 
+def _is_orphan(write: torch.fx.Node, program: ExportedProgram) -> bool:
+    """Whether a node writes to a constant of the program, which nothing reads."""
+    target, constants = write.args[0], program.graph_signature.inputs_to_lifted_tensor_constants
+    if not isinstance(target, torch.fx.Node) or write.users:
+        return False
+    while len(target.users) == 1 and target.all_input_nodes:  # back through views
+        target = target.all_input_nodes[0]
+    return len(target.users) == 1 and constants.get(target.name, "").startswith("lifted_tensor")
+
+
 def _is_tensor(node: torch.fx.Node) -> bool:
     return torch.is_tensor(node.meta.get("val"))
 
 
 class _Scoped(torch.fx.Interpreter):
     """Runs a graph, and tells the tracer which module each of its nodes came from."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.aten.lift_fresh_copy.default:  # which the tracer does not know
+            return args[0].clone()
+        return super().call_function(target, args, kwargs)
 
     def run_node(self, node: torch.fx.Node) -> Any:
         paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]

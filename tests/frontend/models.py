@@ -2,10 +2,21 @@
 
 import numpy as np
 import onnx
+import torch
 from onnx import helper, numpy_helper
 
 import d2py
 from d2py.frontend import run_onnx
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.eval()
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
 
 
 def normal(*shape, dtype="float32"):

@@ -7,21 +7,11 @@ from torch.nn import functional as F
 
 import d2py
 from d2py.graph import input_names, layers, output_names
-from tests.frontend.models import assert_same, normal, run
+from tests.frontend.models import Function, assert_same, normal, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")  # TorchScript is deprecated
 X = normal(1, 4, 5, 7)
 WEIGHTS = torch.from_numpy(normal(4, 2, 3, 3))
-
-
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-        self.eval()
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
 
 
 def small_net():
@@ -64,7 +54,7 @@ def test_the_faults_of_tvms_own_frontends():
     check(module, module, {"x": X.shape})
 
 
-def test_floor_division_rounds_down_where_the_export_cannot_be_checked():
+def test_floor_division_rounds_down():
     def ranked(x):
         top = x.topk(5).values
         return top // 0.3, (top * 9).long() // 4, (top * 9).long() // -4, x * -(-x.shape[2] // 2)
