@@ -27,7 +27,7 @@ from d2py.quant.sensitivity import Noise, decibels, narrow, protect
 from d2py.quant.widening import calibrate_without_data, widen
 
 POOR_SNR = 15.0  # dB; about here a classifier changes one answer in ten
-POOR_SNR_WITHOUT_DATA = 10.0  # generated images show no object, so the signal is fainter
+POOR_SNR_WITHOUT_DATA = 6.0  # generated images show no object, so the signal is fainter
 COMPARED_ROWS = 1000  # about so many positions of an inner layer give its noise
 
 
