@@ -117,7 +117,8 @@ class _Compiler:
         return self.constant(array_of(tensor)) if is_constant(tensor) else self.names[tensor]
 
     def constant(self, array: np.ndarray) -> str:
-        self.program.constants[name := f"c{len(self.program.constants)}"] = array.copy()
+        name = f"c{len(self.program.constants)}"
+        self.program.constants[name] = array.copy()
         return name
 
     def emit(self, dtype: str, opcode: str, *sources: str, **options: Any) -> str:
@@ -158,9 +159,9 @@ class _Compiler:
                 taller = self.emit(dtype, "take", self.name(x), rows, axis=2)
                 return self.emit(dtype, "take", taller, columns, axis=3)
             case "split":
-                ends, whole = np.cumsum([0, *split_sizes(call)]).tolist(), [[None]] * x.ty.ndim
-                before = whole[: attrs.axis % x.ty.ndim]
-                return [emit("slice", cuts=[*before, cut]) for cut in pairwise(ends)]
+                ends = np.cumsum([0, *split_sizes(call)]).tolist()
+                whole_axes = [[None]] * (attrs.axis % x.ty.ndim)
+                return [emit("slice", cuts=[*whole_axes, cut]) for cut in pairwise(ends)]
             case "strided_slice":
                 return emit("slice", cuts=[(c.start, c.stop, c.step) for c in slices(call)])
             case "nn.pad" if attrs.pad_mode == "constant" and min(ints(attrs.pad_width)) >= 0:
@@ -183,4 +184,5 @@ class _Compiler:
 
 
 register("vta_special")
-tvm_ffi.register_error("UnsupportedError", UnsupportedError)  # it passes through TVM's C++
+# An error that passes through TVM's C++ keeps its type only if that type is registered.
+tvm_ffi.register_error("UnsupportedError", UnsupportedError)

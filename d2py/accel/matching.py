@@ -15,10 +15,15 @@ from d2py.graph.ir import Dataflow, dtype_of, op_name, operands
 class Group:
     """Lines that run together: a match of `pattern`, or one line that stays, with no pattern."""
 
-    pattern: str
+    pattern: str | None
     lines: list[relax.Var]  # in order, with copies of the `dequantize` lines that feed them
     inputs: list[relax.Var]
     outputs: list[relax.Var]
+
+    @property
+    def is_offloaded(self) -> bool:
+        """Whether the accelerator runs these lines."""
+        return self.pattern is not None
 
 
 class Matcher:
@@ -35,7 +40,7 @@ class Matcher:
             for var, value in values.items()
             if op_name(value) == "dequantize" and not self._reads([var])
         }
-        self._views = [tvm.runtime.convert(values | view) for view in (weights, {})]
+        self._views = [tvm.runtime.convert(values | weights), tvm.runtime.convert(values)]
         self._free = {
             v for v, e in values.items() if isinstance(e, relax.Call | relax.TupleGetItem)
         }
@@ -49,8 +54,8 @@ class Matcher:
                 if is_open and (lines := self._match(row, var)):
                     self._free -= lines
                     found.append(self._group(row.name, lines))
-        found += [self._group("", {var}) for var in self._free]
-        found.sort(key=lambda group: min(map(self._position.__getitem__, group.outputs)))
+        found += [self._group(None, {var}) for var in self._free]
+        found.sort(key=lambda group: min(self._position[var] for var in group.outputs))
         self.groups = _live(found, self.flow.outputs)
 
     def reason(self, var: relax.Var) -> str:
@@ -73,8 +78,9 @@ class Matcher:
         parts = relax.dpl.CallPattern | relax.dpl.TupleGetItemPattern
         lines = {self._variables[e] for part, e in matched.items() if isinstance(part, parts)}
         # A dequantize at the edge is copied, not claimed, so that other readers can have it too.
-        edge = (var for var in lines - {root} if lines.isdisjoint(self._reads([var])))
-        lines = {root} | lines - {var for var in edge if self._is(var, "dequantize")}
+        edge = [var for var in lines - {root} if lines.isdisjoint(self._reads([var]))]
+        lines -= {var for var in edge if self._is(var, "dequantize")}
+        lines.add(root)
         context = SimpleNamespace(  # TVM's PatternCheckContext, which Python cannot make
             matched_expr=value,
             annotated_expr={
@@ -106,9 +112,8 @@ class Matcher:
         lines |= {var for var in quantizers if len(self._reads([var])) == 1}
         grown, latest = set(lines), lines
         while latest:  # integer arithmetic, as far as the values are wider than 8 bits
-            near = self._readers(filter(_is_wide, latest)) | set(
-                filter(_is_wide, self._reads(latest))
-            )
+            near = self._readers(var for var in latest if _is_wide(var))
+            near |= {var for var in self._reads(latest) if _is_wide(var)}
             latest = {
                 var
                 for var in (near & self._free) - grown
@@ -123,9 +128,11 @@ class Matcher:
         runs = all(self._position[var] > last_input for var in self._leaving(grown, grown))
         return grown if runs else lines
 
-    def _group(self, pattern: str, lines: set[relax.Var]) -> Group:
-        copies = {var for var in self._reads(lines) if pattern and self._is(var, "dequantize")}
-        copies |= set(filter(self._narrows, self._reads(copies)))
+    def _group(self, pattern: str | None, lines: set[relax.Var]) -> Group:
+        copies = set()
+        if pattern is not None:
+            copies = {var for var in self._reads(lines) if self._is(var, "dequantize")}
+            copies |= set(filter(self._narrows, self._reads(copies)))
         ordered = sorted(lines | copies, key=self._position.__getitem__)
         inputs = [var for var in self._reads(ordered) if var not in ordered]
         outputs = sorted(self._leaving(lines, lines), key=self._position.__getitem__)

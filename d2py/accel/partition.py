@@ -1,8 +1,8 @@
 """Moving matches into functions of their own, in the form that TVM's code generators expect."""
 
+import hashlib
 import json
 import re
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -40,9 +40,19 @@ def partition(
     if not re.fullmatch(r"[A-Za-z_]\w*", str(compiler), re.ASCII):
         raise InputError(f"The compiler's name {compiler!r} must be letters, digits and '_' only.")
     table = None if patterns is None else [_row(row, compiler) for row in patterns]
-    key = f"{compiler}.{'default' if table is None else uuid.uuid4().hex}{'.merged' * merge}"
+    key = _key(compiler, table, merge)
     PARTITIONERS[key] = partial(_partition, key, table, merge)
     return PARTITIONERS[key](mod)
+
+
+def _key(compiler: str, table: Sequence[Pattern] | None, merge: bool) -> str:
+    """Equal arguments give an equal key, so that repeating a call adds nothing to PARTITIONERS."""
+    name = "default"
+    if table is not None:
+        rows = [[row.name, row.pattern, dict(row.annotation_patterns or {})] for row in table]
+        checks = [id(row.check) for row in table]  # unique, as PARTITIONERS keeps each one alive
+        name = hashlib.sha256(f"{tvm.ir.save_json(rows)}{checks}".encode()).hexdigest()[:32]
+    return f"{compiler}.{name}.merged" if merge else f"{compiler}.{name}"
 
 
 def _row(row: Any, compiler: str) -> Pattern:
@@ -67,7 +77,7 @@ def _partition(
     with Rewriter(mod).function() as rewriter:
         writer = _Writer(rewriter, compiler)
         for groups in _merged(matcher.groups) if merge else [[g] for g in matcher.groups]:
-            if groups[0].pattern:
+            if groups[0].is_offloaded:
                 writer.call_region(groups, matcher.groups, merge)
             else:
                 (var,) = groups[0].lines
@@ -92,15 +102,20 @@ def _merged(groups: Sequence[Group]) -> list[list[Group]]:
     region = {group: {group} for group in groups}
     for group in groups:
         before = [source[var] for var in group.inputs if var in source]
-        enters = bool(group.pattern)
-        stage[group] = max([enters, *(stage[b] + (enters and not b.pattern) for b in before)])
+        if not group.is_offloaded:
+            stage[group] = max((stage[other] for other in before), default=0)
+            continue
+        stage[group] = max(
+            (stage[other] if other.is_offloaded else stage[other] + 1 for other in before),
+            default=1,
+        )
         for other in before:
-            if enters and other.pattern and stage[other] == stage[group]:
+            if other.is_offloaded and stage[other] == stage[group]:
                 small, large = sorted((region[group], region[other]), key=len)
                 large |= small
                 region |= dict.fromkeys(small, large)
     members = defaultdict(list)
-    for group in sorted(groups, key=lambda group: (stage[group], not group.pattern)):
+    for group in sorted(groups, key=lambda group: (stage[group], not group.is_offloaded)):
         members[id(region[group])].append(group)
     return list(members.values())
 
@@ -110,7 +125,7 @@ class _Writer:
 
     def __init__(self, rewriter: Rewriter, compiler: str) -> None:
         self.rewriter, self.builder, self.compiler = rewriter, rewriter.builder, compiler
-        self.numbers: Counter[str] = Counter()
+        self.numbers: Counter[str | None] = Counter()
 
     def copy(self, lines: Sequence[relax.Var]) -> None:
         for var in lines:
@@ -137,7 +152,7 @@ class _Writer:
         func = func.with_attrs({"Codegen": self.compiler, "global_symbol": name})
         self._call(self.builder.add_func(func, name), whole)
 
-    def _name(self, pattern: str) -> str:
+    def _name(self, pattern: str | None) -> str:
         self.numbers[pattern] += 1
         return f"{self.compiler}_{pattern}_{self.numbers[pattern] - 1}"
 

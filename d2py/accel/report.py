@@ -65,7 +65,8 @@ class Report:
         return sum(row.bytes_in + row.bytes_out for row in self.regions)
 
     def __repr__(self) -> str:
-        total, width = max(self.multiply_adds, 1), max([6, *(len(r.name) for r in self.regions)])
+        total = max(self.multiply_adds, 1)
+        width = max([len("region"), *(len(row.name) for row in self.regions)])
         lines = [
             f"Offloaded: {self.share:.1%} of {self.multiply_adds:,} multiply-adds. "
             f"Regions: {len(self.regions)}. Bytes that cross: {self.bytes_crossing:,}.",
@@ -75,11 +76,10 @@ class Report:
                 f" {row.bytes_in:10,} {row.bytes_out:10,}"
                 for row in self.regions
             ),
-            "\nOn the CPU:" + " nothing" * (not self.stayed),
+            "\nOn the CPU:" if self.stayed else "\nOn the CPU: nothing",
         ]
-        for (operator, reason), count in Counter(
-            (s.operator, s.reason) for s in self.stayed
-        ).items():
+        counts = Counter((row.operator, row.reason) for row in self.stayed)
+        for (operator, reason), count in counts.items():
             lines.append(f"{count:4} {operator:16} {reason}")
         return "\n".join(lines)
 
@@ -104,7 +104,8 @@ def report(mod: tvm.IRModule) -> Report:
             result.stayed.append(row)
         else:
             name = str(line.op.name_hint)
-            result.regions.append(row := _region(name, functions[name]))
+            row = _region(name, functions[name])
+            result.regions.append(row)
         source[var] = row
         read = (v for v in dict.fromkeys(operands(line)) if v in source)
         result.transfers.extend((source[v], row, _bytes(v.ty)) for v in read)

@@ -100,7 +100,8 @@ class Program:
 
     def dumps(self) -> str:
         """The program and its weights as one string."""
-        code, file = json.dumps([self.inputs, self.outputs, self.instructions]), io.BytesIO()
+        code = json.dumps([self.inputs, self.outputs, self.instructions])
+        file = io.BytesIO()
         np.savez(file, code=code.encode(), allow_pickle=False, **self.constants)
         return base64.b64encode(file.getvalue()).decode()
 

@@ -34,12 +34,13 @@ def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
         for param in inputs.values()
     )
     file: Any = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # of its age, and of sizes that it holds fixed
-        # The tracing exporter is much quicker than the newer one, and shapes are static here.
+    # The tracing exporter is much quicker than the newer one. It warns that it is deprecated, and
+    # that it fixes the shapes, which are static here anyway.
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             network, examples, file, input_names=list(inputs), opset_version=OPSET, dynamo=False
         )
-    # Folds the exporter's shape arithmetic. The fusions of onnxslim trip over quantized weights.
+    # Folds the exporter's shape arithmetic. The fusions of onnxslim fail on quantized weights.
     model = onnx.load_from_string(file.getvalue())
     model = onnxslim.slim(model, skip_optimizations=["graph_fusion"])
     # The exporter drops an input that nothing reads.

@@ -12,7 +12,7 @@ from torch import nn
 
 from d2py.export import quantized
 from d2py.export.tracer import Tracer
-from d2py.graph.ir import array_of, ints, is_constant, op_name, shape_of
+from d2py.graph.ir import along, array_of, ints, is_constant, op_name, shape_of
 from d2py.graph.patterns import CONVOLUTIONS, channel_axis, hardswish_input
 from d2py.graph.sampling import (
     nearest_indices,
@@ -23,6 +23,11 @@ from d2py.graph.sampling import (
 )
 
 Row = Callable[[Tracer], Any]
+
+# By the number of spatial axes.
+CONV_MODULES = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
+CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
+CONV_TRANSPOSE = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 
 
 def simple(function: Callable[..., Any]) -> Row:
@@ -57,15 +62,15 @@ def _convolution(op: Tracer, x: Any) -> Any:
     if is_constant(weight) and not transposed:
         outputs, inputs, *kernel = shape_of(weight)
         settings = inputs * groups, outputs, kernel, stride, before, dilation, groups
-        layer = getattr(nn, f"Conv{rank}d")(*settings, device="meta")
+        layer = CONV_MODULES[rank](*settings, device="meta")
         return op.submodule(layer, x, weight=array_of(weight), bias=bias)
     tensors = x, op.weight(1), None if bias is None else op.member(bias, "bias", trained=True)
     if not transposed:
-        return getattr(F, f"conv{rank}d")(*tensors, stride, before, dilation, groups)
+        return CONV[rank](*tensors, stride, before, dilation, groups)
     # A transposed convolution's padding crops its result; PyTorch crops both ends alike.
     crop, extra = tuple(map(min, before, after)), ints(op.attrs.output_padding)
-    y = getattr(F, f"conv_transpose{rank}d")(*tensors, stride, crop, extra, groups, dilation)
-    return _pad(y, *(np.subtract(crop, side).tolist() for side in (before, after)))
+    y = CONV_TRANSPOSE[rank](*tensors, stride, crop, extra, groups, dilation)
+    return _pad(y, np.subtract(crop, before).tolist(), np.subtract(crop, after).tolist())
 
 
 def _matmul(op: Tracer, x: Any) -> Any:
@@ -117,12 +122,14 @@ def _resize(op: Tracer, x: Any) -> Any:
         return x.index_select(2, rows).index_select(3, columns)
     usual = method == "linear" or (op.attrs.cubic_alpha == -0.75 and not op.attrs.cubic_exclude)
     if usual and mode in ("half_pixel", "align_corners"):
-        return F.interpolate(x, new, mode=f"bi{method}", align_corners=mode == "align_corners")
+        name = "bilinear" if method == "linear" else "bicubic"
+        return F.interpolate(x, new, mode=name, align_corners=mode == "align_corners")
     op.require(method == "linear", "with other cubic weights or coordinates than PyTorch's")
     for axis, position in enumerate(resize_positions(op.call), start=2):
-        ends = (edge(position).astype("int64") for edge in (np.floor, np.ceil))
-        low, high = (x.index_select(axis, op.member(end, "indices")) for end in ends)
-        x = low + (high - low) * op.member((position % 1).reshape(-1, *[1] * (3 - axis)), "blend")
+        low = x.index_select(axis, op.member(np.floor(position).astype("int64"), "indices"))
+        high = x.index_select(axis, op.member(np.ceil(position).astype("int64"), "indices"))
+        blend = (position % 1).reshape(along(axis, 4)[axis:])
+        x = low + (high - low) * op.member(blend, "blend")
     return x
 
 
@@ -144,12 +151,14 @@ def _padding(op: Tracer, x: Any) -> Any:
 def _affine(op: Tracer) -> tuple[Any, Any, float]:
     """A normalization's weight, bias and epsilon."""
     weight = op.weight(1) if op.attrs.scale else None
-    return weight, op.weight(2, "bias") if op.attrs.center else None, op.attrs.epsilon
+    bias = op.weight(2, "bias") if op.attrs.center else None
+    return weight, bias, op.attrs.epsilon
 
 
 def _layer_norm(op: Tracer, x: Any) -> Any:
     axes = [axis % len(op.shape) for axis in ints(op.attrs.axes)]
-    last, sizes = list(range(len(op.shape)))[-len(axes) :], [op.shape[axis] for axis in axes]
+    sizes = [op.shape[axis] for axis in axes]
+    last = list(range(len(op.shape) - len(axes), len(op.shape)))
     if axes == last:
         return F.layer_norm(x, sizes, *_affine(op))
     return F.layer_norm(x.movedim(axes, last), sizes, *_affine(op)).movedim(last, axes)
@@ -188,7 +197,8 @@ def _slice(op: Tracer, x: Any) -> Any:
     for axis, (cut, size) in enumerate(zip(cuts, shape_of(op.call.args[0]), strict=True)):
         if (cut.step or 1) < 0:  # PyTorch has no negative steps
             start, stop, step = cut.indices(size)
-            x, cuts[axis] = x.flip(axis), slice(size - 1 - start, size - 1 - stop, -step)
+            x = x.flip(axis)
+            cuts[axis] = slice(size - 1 - start, size - 1 - stop, -step)
     return x[tuple(cuts)]
 
 
@@ -212,7 +222,7 @@ def _prelu(op: Tracer, x: Any) -> Any:
     axis = op.attrs.axis % len(op.shape)
     if axis == 1:
         return F.prelu(x, op.weight(1))
-    return torch.where(x > 0, x, x * op.weight(1).reshape(-1, *[1] * (len(op.shape) - 1 - axis)))
+    return torch.where(x > 0, x, x * op.weight(1).reshape(along(axis, len(op.shape))[axis:]))
 
 
 def _top(op: Tracer, x: Any) -> Any:

@@ -4,6 +4,9 @@ from collections import Counter
 
 import onnx
 
+# The nodes at which ONNX Runtime fuses, and through how many of their first inputs.
+FUSED_INPUTS = {"QuantizeLinear": 1, "MatMul": 2, "Gemm": 2}
+
 
 def unshare_zero_points(graph: onnx.GraphProto) -> None:
     """Gives each weight its own. ONNX Runtime's exact mode for AVX2 rewrites them one by one."""
@@ -24,20 +27,20 @@ def fence_channel_scales(graph: onnx.GraphProto) -> None:
     It would pick its integer kernels for them, which then fail on any scale but a scalar. A Sum of
     one tensor is the identity, and ends the pattern that it looks for.
     """
-    rank = {tensor.name: len(tensor.dims) for tensor in graph.initializer}
+    rank = {tensor.name: len(tensor.dims) for tensor in graph.initializer}  # of each constant
     unfusable: set[str] = set()  # float tensors that come from per-channel activations
     nodes = []
     for node in graph.node:
-        quantizes, dequantizes = (node.op_type == f"{k}uantizeLinear" for k in ("Q", "Deq"))
-        per_channel = (
-            (quantizes or dequantizes) and rank[node.input[1]] and node.input[0] not in rank
-        )
+        quantizes = node.op_type == "QuantizeLinear"
+        per_channel = False
+        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
+            data, scale = node.input[:2]
+            per_channel = data not in rank and rank[scale] > 0
         if not quantizes and (per_channel or unfusable.intersection(node.input)):
             unfusable.update(node.output)
-        for index, name in enumerate(node.input[: 1 if quantizes else 2]):
-            if (quantizes or node.op_type in ("MatMul", "Gemm")) and (
-                per_channel or name in unfusable
-            ):
+        for index in range(FUSED_INPUTS.get(node.op_type, 0)):
+            name = node.input[index]
+            if per_channel or name in unfusable:
                 node.input[index] = f"{node.output[0]}/fence{index}"
                 nodes.append(onnx.helper.make_node("Sum", [name], [node.input[index]]))
         nodes.append(node)

@@ -8,7 +8,7 @@ from tvm import relax
 
 from d2py.export.tracer import Tracer
 from d2py.graph.constants import dequantized
-from d2py.graph.ir import array_of, dtype_of, is_constant, op_name
+from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name
 
 
 def _grid(op: Tracer, call: relax.Call) -> tuple[np.ndarray, np.ndarray, int]:
@@ -21,7 +21,7 @@ def _grid(op: Tracer, call: relax.Call) -> tuple[np.ndarray, np.ndarray, int]:
 def _along(op: Tracer, values: np.ndarray, axis: int, role: str) -> Any:
     if values.ndim == 0:
         return values.item()
-    return op.member(values.reshape(-1, *[1] * (len(op.shape) - 1 - axis)), role)
+    return op.member(values.reshape(along(axis, len(op.shape))[axis:]), role)
 
 
 def _snap(op: Tracer, x: Any, call: relax.Call, dtype: str) -> Any:
@@ -30,8 +30,9 @@ def _snap(op: Tracer, x: Any, call: relax.Call, dtype: str) -> Any:
     limits = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
     if scale.ndim == 0:
         return torch.fake_quantize_per_tensor_affine(x, scale.item(), zero.item(), *limits)
-    vectors: Any = op.member(scale, "scale"), op.member(zero, "zero_point")
-    return torch.fake_quantize_per_channel_affine(x, vectors[0], vectors[1], axis, *limits)
+    scales: Any = op.member(scale, "scale")
+    zeros: Any = op.member(zero, "zero_point")
+    return torch.fake_quantize_per_channel_affine(x, scales, zeros, axis, *limits)
 
 
 def fake_quantize(op: Tracer) -> Any:
@@ -53,10 +54,12 @@ def fake_dequantize(op: Tracer) -> Any:
         return weight if dtype == "int32" else _snap(op, weight, op.call, dtype)
     if op_name(source) == "quantize":
         own_scale, own_zero, own_axis = _grid(op, source)
-        if np.all(own_zero == zero) and (own_axis == axis or not (scale.ndim and own_scale.ndim)):
+        axes_agree = own_axis == axis or scale.ndim == 0 or own_scale.ndim == 0
+        if np.all(own_zero == zero) and axes_agree:
             snapped = _snap(op, op.value(source.args[0]), source, dtype)
             # Equalization reads the integers back with another scale than it wrote them with.
-            ratio, axis = np.asarray(scale / own_scale), axis if scale.ndim else own_axis
+            ratio = np.asarray(scale / own_scale)
+            axis = axis if scale.ndim else own_axis
             return snapped if np.all(ratio == 1) else snapped * _along(op, ratio, axis, "rescale")
     centred = op.value(data).float() - _along(op, zero, axis, "zero_point")
     return centred * _along(op, scale, axis, "scale")
@@ -82,7 +85,10 @@ def onnx_node(*arguments: Any) -> torch.Tensor:
 def linear_node(op: Tracer) -> Any:
     """ONNX's QuantizeLinear or DequantizeLinear."""
     scale, zero, axis = _grid(op, op.call)
-    data, kind = op.call.args[0], f"{op_name(op.call).capitalize()}Linear"
-    zero = zero.astype(dtype_of(op.call if kind == "QuantizeLinear" else data))
+    data = op.call.args[0]
+    if op_name(op.call) == "quantize":
+        kind, zero = "QuantizeLinear", zero.astype(dtype_of(op.call))
+    else:
+        kind, zero = "DequantizeLinear", zero.astype(dtype_of(data))
     tensors = op.value(data), op.member(scale, "scale"), op.member(zero, "zero_point")
     return op.create_proxy("call_function", onnx_node, (*tensors, kind, axis), {})

@@ -35,14 +35,15 @@ def save_source(module: fx.GraphModule, path: str | Path) -> Path:
 
     The pair can be moved anywhere, and imported without TVM. Taught in :doc:`/doc/graph/export`.
     """
-    if (path := Path(path).expanduser()).suffix != ".py":
+    path = Path(path).expanduser()
+    if path.suffix != ".py":
         raise InputError(f"The source's name must end in .py, and {path} does not.")
     members = [f"self.{name} = nn.{child!r}" for name, child in module.named_children()]
     for name, tensor in module.named_parameters(recurse=False):
         members.append(f"self.{name} = nn.Parameter({_empty(tensor)})")
     for name, tensor in module.named_buffers(recurse=False):
         members.append(f'self.register_buffer("{name}", {_empty(tensor)})')
-    # fx frees each variable by hand, and spells functions by their private homes.
+    # fx writes `;  x = None` after the last use of x, and calls functions in `torch._C._nn`.
     forward = re.sub(r";  .* = None$", "", module.code.strip(), flags=re.MULTILINE)
     forward = re.sub(r"torch\.(_C\._nn|nn\.functional)\.", "F.", forward)
     # It also gives each parameter and buffer a line of its own.

@@ -59,7 +59,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         """`name`, numbered if need be."""
         found, number = name, 0
         while found in self._taken:
-            found = f"{name}_{(number := number + 1)}"
+            number += 1
+            found = f"{name}_{number}"
         self._taken.add(found)
         return found
 
@@ -113,7 +114,9 @@ class Tracer(fx.proxy.GraphAppendingTracer):
     def weight(self, index: int, role: str = "weight") -> Any:
         """An operand that training should change, if it is a constant."""
         expr = self.call.args[index]
-        return self.member(array_of(expr), role, True) if is_constant(expr) else self.value(expr)
+        if not is_constant(expr):
+            return self.value(expr)
+        return self.member(array_of(expr), role, trained=True)
 
     def take_bias(self) -> np.ndarray | None:
         """The bias that follows this convolution or dense layer, which must now add it itself."""
@@ -131,7 +134,8 @@ class Tracer(fx.proxy.GraphAppendingTracer):
         """The result of a new child module, made on the "meta" device, with these parameters."""
         for role, array in parameters.items():
             setattr(module, role, None if array is None else nn.Parameter(torch.tensor(array)))
-        self.members[name := self.unique(self.layer)] = module
+        name = self.unique(self.layer)
+        self.members[name] = module
         return self.proxy(self.graph.create_node("call_module", name, (x.node,), {}, name))
 
 

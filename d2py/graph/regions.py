@@ -13,7 +13,8 @@ from d2py.graph.rewrite import Rewriter
 
 Partitioner = Callable[[tvm.IRModule], tvm.IRModule]
 
-# A pattern table holds Python functions, which an IRModule cannot, so `main` holds only its key.
+# A pattern table holds Python functions, and a module that held one could not be saved as JSON. So
+# `main` holds a key, and PARTITIONERS has one entry for each different table that was used.
 PARTITIONED_BY = "d2py.partitioned_by"
 PARTITIONERS: dict[str, Partitioner] = {}
 STAYED = "d2py.stayed"  # the module's record of why each other operator was not offloaded

@@ -14,6 +14,7 @@ from tvm.relax.dpl import is_op, wildcard
 import d2py
 from d2py import accel
 from d2py.graph import layers
+from d2py.graph.regions import PARTITIONERS, partition_like
 from tests.export.toys import SAMPLES, SHAPE, Blocks, module_of, random, weights
 
 QUICK = {"protect": False, "check": False, "progress": False}
@@ -95,6 +96,24 @@ def test_two_compilers_share_a_module_and_one_can_start_over(mod):
     parts = d2py.partition(d2py.partition(d2py.partition(mod), "dsp", softmax), merge=True)
     assert set(accel.regions(parts)) == {"dsp_softmax_0", "vta_special_region_0"}
     assert not accel.report(parts).stayed
+
+
+def test_a_table_is_remembered_once_and_not_confused_with_another():
+    mod = module_of(lambda x: [op.sin(op.exp(x))], (4,))
+
+    def partition(name, check=None):
+        return d2py.partition(mod, "dsp", [("unit", is_op(name)(wildcard()), None, check)])
+
+    parts = [
+        partition("relax.sin"),
+        partition("relax.exp"),
+        partition("relax.sin", lambda _: False),
+    ]
+    count = len(PARTITIONERS)
+    partition("relax.sin")
+    assert len(PARTITIONERS) == count
+    stayed = [[row.operator for row in accel.report(partition_like(mod, p)).stayed] for p in parts]
+    assert stayed == [["exp"], ["sin"], ["exp", "sin"]]
 
 
 @pytest.mark.parametrize("options", [{"compiler": "a.b"}, {"patterns": ["conv2d"]}])
