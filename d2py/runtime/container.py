@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 MAGIC = b"d2pymodl"
 # The description's size, the format version, the SHA-256 of all before it, and the magic.
 FOOTER = struct.Struct("<QI32s8s")
-_COVERED = struct.Struct("<QI")
+_COVERED = struct.Struct("<QI")  # the fields of the footer that the checksum covers
 _CHUNK = 2**20
 
 
@@ -26,7 +26,7 @@ def seal(library: Path, description: dict[str, Any]) -> None:
         digest.update(text + _COVERED.pack(len(text), FORMAT_VERSION))
         file.write(text + FOOTER.pack(len(text), FORMAT_VERSION, digest.digest(), MAGIC))
         file.flush()
-        os.fsync(file.fileno())  # boards lose power
+        os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
 
 
 def unseal(file: BinaryIO, library: Path) -> tuple[dict[str, Any], bytes]:
@@ -34,16 +34,6 @@ def unseal(file: BinaryIO, library: Path) -> tuple[dict[str, Any], bytes]:
 
     A file that does not match its checksum is refused. Nothing in the file is executed.
     """
-    with library.open("wb") as copy:
-        return _unseal(file, copy)
-
-
-def checksum_of(saved: bytes) -> bytes:
-    """The checksum in the footer of a saved model."""
-    return bytes(FOOTER.unpack(saved[-FOOTER.size :])[2])
-
-
-def _unseal(file: BinaryIO, copy: BinaryIO) -> tuple[dict[str, Any], bytes]:
     end = max(os.fstat(file.fileno()).st_size - FOOTER.size, 0)
     footer = _read(file, end, FOOTER.size).rjust(FOOTER.size)
     text_size, version, checksum, magic = FOOTER.unpack(footer)
@@ -61,15 +51,22 @@ def _unseal(file: BinaryIO, copy: BinaryIO) -> tuple[dict[str, Any], bytes]:
     if text_size > end:
         raise damaged
     digest, code_size = hashlib.sha256(), end - text_size
-    for start in range(0, code_size, _CHUNK):
-        chunk = _read(file, start, min(code_size - start, _CHUNK))
-        digest.update(chunk)
-        copy.write(chunk)
+    with library.open("wb") as copy:
+        for start in range(0, code_size, _CHUNK):
+            chunk = _read(file, start, min(code_size - start, _CHUNK))
+            digest.update(chunk)
+            copy.write(chunk)
     text = _read(file, code_size, text_size)
     digest.update(text + _COVERED.pack(text_size, version))
     if digest.digest() != checksum:
         raise damaged
     return json.loads(text), checksum
+
+
+def checksum_of(saved: bytes) -> bytes:
+    """The checksum in the footer of a saved model."""
+    _, _, checksum, _ = FOOTER.unpack(saved[-FOOTER.size :])
+    return checksum
 
 
 def _read(file: BinaryIO, start: int, size: int) -> bytes:

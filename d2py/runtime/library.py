@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import re
 import shutil
+import struct
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from d2py.utils.file import scratch_file
 
 # The functions that TVM's runtime library brings to every process that loads a model.
 _RUNTIME_FUNCTIONS = ("vm.builtin.", "tvm.contrib.sort.")
-# In the library, TVM writes this key, the size of the bytecode and weights, and then those.
-_BYTECODE = re.compile(rb"\x12\0{7}relax\.VMExecutable(.{8})", re.DOTALL)
+# In the library, TVM writes this name after its length, then a size, then the bytecode and weights.
+_BYTECODE_KEY = struct.pack("<Q", 18) + b"relax.VMExecutable"
 _HEADERS = 16 << 10  # bytes; more than an object file needs besides its content
 
 
@@ -47,18 +48,36 @@ def open_library(library: Path) -> tvm_ffi.Module:
             "The system refused the model's code. It must be built for this operating system, "
             f"and TMPDIR must be a folder that allows execution. {error}"
         ) from error
-    # TVM has copied the weights into tensors. Where the system can, free the pages they came from.
-    with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as pages:
-        start, size = next((m.end(), m[1]) for m in _BYTECODE.finditer(pages))
-        first, end = -(-start // mmap.PAGESIZE), start + int.from_bytes(size, "little")
-        if (count := end // mmap.PAGESIZE - first) > 0:
-            with suppress(AttributeError, OSError):
-                pages.madvise(mmap.MADV_REMOVE, first * mmap.PAGESIZE, count * mmap.PAGESIZE)
+    _erase_weights(library)
     return executable
 
 
+def _erase_weights(library: Path) -> None:
+    """Frees the part of a loaded library's file from which TVM has copied the weights.
+
+    A format 1 file has its weights inside the library, and the system keeps a library's file for
+    as long as its code is in use, even once it is deleted. Without this the weights would be held
+    twice. TVM reads them only while it loads, and has no call that releases them.
+    """
+    with library.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        key = content.find(_BYTECODE_KEY)
+        if key < 0:
+            return
+        content.seek(key + len(_BYTECODE_KEY))
+        (size,) = struct.unpack("<Q", content.read(8))
+        start, end = content.tell(), content.tell() + size
+        start += -start % mmap.PAGESIZE  # only whole pages can be freed
+        end -= end % mmap.PAGESIZE
+        if start < end:
+            with suppress(AttributeError, OSError):  # only Linux can, and not on every file system
+                content.madvise(mmap.MADV_REMOVE, start, end - start)
+
+
 def _install_launcher(library: Path) -> None:
-    """The first library that has a launcher lends it to the process, before TVM links to one."""
+    """Installs this library's launcher, unless the process has one already.
+
+    This must come first, because TVM binds a library to the current launcher while it loads it.
+    """
     if team.is_installed():
         return
     code = ctypes.CDLL(str(library))

@@ -71,8 +71,8 @@ class Model:
         self.executable = executable  # TVM's VMExecutable; after `load`, its runtime module
         self.inputs, self.outputs = tuple(inputs), tuple(outputs)
         self.cpu = cpu
-        self.requested_threads = threads
-        self.threads = min(int(threads or default_threads()), len(usable_cores()))
+        self.requested_threads = None if threads is None else int(threads)
+        self.threads = min(self.requested_threads or default_threads(), len(usable_cores()))
         self.kernels = tuple(kernels)  # (layer, kernel) for each call that `main` makes, in order
         self._idle: list[tvm_ffi.Function] = []  # a virtual machine serves one call at a time
         self._run = team.run if team.is_installed() else run_on_pool
@@ -94,7 +94,7 @@ class Model:
     def time(self, /, *arrays: np.ndarray, **named: np.ndarray) -> np.ndarray:
         """The seconds that each call took, over half a second of calls that follow a warm-up."""
         seconds: list[float] = []
-        for duration in (0.1, 0.5):
+        for duration in (0.1, 0.5):  # the first round is the warm-up
             seconds, end = [], perf_counter() + duration
             while len(seconds) < 3 or perf_counter() < end:
                 start = perf_counter()
@@ -117,8 +117,9 @@ class Model:
         runs = 21
         for _ in range(runs):
             self._run(lambda: machine["main"](*tensors), self.threads)
-        seconds = np.median(np.diff(np.reshape(stamps, (runs, len(self.kernels), 2))), axis=0)
-        return [KernelTime(*k, float(s)) for k, (s,) in zip(self.kernels, seconds, strict=True)]
+        times = np.reshape(stamps, (runs, len(self.kernels), 2))
+        medians = np.median(times[..., 1] - times[..., 0], axis=0).tolist()
+        return [KernelTime(*names, s) for names, s in zip(self.kernels, medians, strict=True)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, a shared library. Taught in :doc:`/doc/deploy/save-load`."""
@@ -136,7 +137,7 @@ class Model:
                     "features": sorted(self.cpu.features),
                     "system": self.cpu.system,
                     "tvm": TVM_VERSION,
-                    "threads": self.requested_threads and int(self.requested_threads),
+                    "threads": self.requested_threads,
                     "kernels": self.kernels,
                 }
                 link(self.executable, self.cpu, draft)
@@ -161,7 +162,8 @@ class Model:
     @classmethod
     def _open(cls, file: BinaryIO, threads: int | None) -> Self:
         """The model keeps the file open, so that it can be saved again once the name is gone."""
-        # The system maps a library and remembers its name. With a copy, the file is free to change.
+        # The system maps a library's file, and hands out the same code if that name is loaded
+        # again. Loading a copy lets the user overwrite the file, and load the new one.
         with temporary_folder() as folder:
             library = folder / "model.so"
             description, checksum = unseal(file, library)
@@ -177,7 +179,7 @@ class Model:
         kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
         model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
         model._running, model._origin = executable, (file, checksum)
-        release_unused_memory()  # TVM read the weights by way of two passing copies
+        release_unused_memory()  # TVM made two temporary copies of the weights
         return model
 
     @classmethod
@@ -189,9 +191,11 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the saved file."""
         with temporary_folder() as folder:
-            self.save(path := folder / "model.so")
+            path = folder / "model.so"
+            self.save(path)
             saved = path.read_bytes()
-            if self._origin is None:  # a pool pickles for each task, and need not link each time
+            # A process pool pickles for each task. With the file kept, only the first one links.
+            if self._origin is None:
                 self._origin = path.open("rb"), checksum_of(saved)
         return type(self)._from_bytes, (saved, self.requested_threads)
 
@@ -244,11 +248,14 @@ def _check_cpu(subject: str, needed: CPU, advice: str) -> None:
 
 def _check_tvm(subject: str, needed: str) -> None:
     """A later TVM runs an earlier one's models, but not the other way round."""
-    has, needs = ([int(n) for n in re.findall(r"\d+", v)[:2]] for v in (TVM_VERSION, needed))
-    if has < needs:
+    if _major_minor(TVM_VERSION) < _major_minor(needed):
         raise UnsupportedError(
             f"{subject} needs TVM {needed} or later, and this is {TVM_VERSION}. Upgrade d2py."
         )
+
+
+def _major_minor(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:

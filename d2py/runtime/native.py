@@ -8,7 +8,9 @@ from importlib.metadata import version
 from d2py.errors import StorageError
 from d2py.utils.file import scratch_file
 
-# tvm_ffi imports PyTorch if it can, which costs a second and half a gigabyte.
+# tvm_ffi runs `try: import torch` in several files, and no setting stops them all. That import
+# costs a second and half a gigabyte, and a saved model needs none of it. With None in sys.modules
+# it raises ImportError, which tvm_ffi expects. PyTorch can be imported as usual afterwards.
 _hide_torch = "torch" not in sys.modules
 if _hide_torch:
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -18,12 +20,13 @@ finally:
     if _hide_torch:
         del sys.modules["torch"]
 
-for _library in ("tvm_runtime", "tvm_runtime_extra"):  # the second one sorts
+for _library in ("tvm_runtime", "tvm_runtime_extra"):  # the second has `tvm.contrib.sort`
     tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", _library, "RTLD_GLOBAL")
 
 FFI_LIBRARY = tvm_ffi.libinfo.find_libtvm_ffi()
 TVM_VERSION = version("apache-tvm")
-_CPU, _POOLED_ALLOCATOR = (1, 0), 2  # a device is a kind and an index
+_CPU = (1, 0)  # a device is a kind and an index
+_POOLED_ALLOCATOR = 2
 
 
 def start_machine(executable: tvm_ffi.Module) -> tvm_ffi.Module:
@@ -53,5 +56,5 @@ def copy_executable(executable: tvm_ffi.Module) -> tvm_ffi.Module:
 def release_unused_memory() -> None:
     """Hands back to the system what TVM's pool, and then the C library, keep for reuse."""
     tvm_ffi.get_global_func("vm.builtin.memory_manager.clear")()
-    with suppress(AttributeError, TypeError):  # only glibc has this function, and the need
+    with suppress(AttributeError, TypeError):  # only glibc has this function
         ctypes.CDLL(None).malloc_trim(0)

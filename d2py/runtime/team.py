@@ -44,7 +44,9 @@ def install(launch: int, serve: int, owner: object) -> None:
         _keep(owner)
         register = ctypes.CDLL(FFI_LIBRARY).TVMFFIEnvModRegisterContextSymbol
         register(b"__TVMBackendParallelLaunch", ctypes.c_void_p(launch))
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, *[ctypes.c_int32] * 2)
+        prototype = ctypes.CFUNCTYPE(
+            ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
+        )
         _serve = prototype(serve)
 
 
@@ -70,8 +72,9 @@ class Team:
     def __init__(self, rows: int) -> None:
         words = np.zeros((rows + 1) * ROW, np.int64)
         _keep(words)
-        self.board = words[-words.ctypes.data // 8 % ROW :]
-        self.board[TASKS], self.tasks = 1, 1
+        skipped = -words.ctypes.data % (ROW * words.itemsize)  # bytes, up to a row's boundary
+        self.board = words[skipped // words.itemsize :]
+        self.board[TASKS] = self.tasks = 1
         self.address = self.board.ctypes.data
         self.wanted = 0  # threads, while a call runs
         self.awake: list[threading.Event] = []
@@ -106,7 +109,8 @@ def _borrow(threads: int) -> Team | None:
     except IndexError:
         if _teams and (len(_teams) + 1) * threads > len(usable_cores()):
             return None
-        _teams.append(team := Team(os.cpu_count() or threads))
+        team = Team(os.cpu_count() or threads)
+        _teams.append(team)
         return team
 
 

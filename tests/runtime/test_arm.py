@@ -7,6 +7,7 @@ from tvm.relax import op
 
 import d2py
 from d2py.book.native import emulate
+from d2py.cpu import plan
 from d2py.graph.ir import const
 from tests.cpu.support import assert_close, module, normal, reference_convolution
 
@@ -75,6 +76,29 @@ def test_accumulators_are_exact_at_the_extremes(target, cpu):
     expected.append(np.clip(np.rint(x / 2) + 3, 0, 255))
     for actual, wanted in zip(run(cases, target, cpu), expected, strict=True):
         np.testing.assert_array_equal(actual, wanted)
+
+
+@pytest.mark.parametrize(("target", "cpu"), BOARDS)
+def test_winograd_equals_the_reference_in_float_and_on_seven_bits(target, cpu):
+    rng, padding = np.random.default_rng(0), (1, 0, 1, 2)
+    x, w = normal(rng, 1, 27, 15, 17), normal(rng, 29, 27, 3, 3)
+    pixels = extremes(rng, (1, 35, 7, 9), "uint8")
+    zero = rng.integers(0, 128, (1, 35, 1, 1), "int32")
+    # Columns of weights whose sums reach both ends of a byte.
+    columns = np.array([[127, 0, -127], [42, 43, 42], [-42, 43, -42], [0, -127, 0]], "int8")
+    narrow = rng.choice(columns, (21, 35, 3)).transpose(0, 1, 3, 2)
+
+    def layers(x, pixels):
+        shifted = op.subtract(op.astype(op.clip(pixels, 0, 127), "int32"), const(zero))
+        sums = op.nn.conv2d(shifted, const(narrow), padding=padding, out_dtype="int32")
+        return relax.Tuple([op.nn.conv2d(x, const(w), padding=padding), sums])
+
+    mod = module(layers, x, pixels)
+    assert {"winograd", "winograd_int8"} <= {step.kernel for step in plan(mod, target)}
+    floats, sums = emulate(d2py.build(mod, target), x, pixels, cpu=cpu)
+    assert_close(floats, reference_convolution(x, w, padding=padding))
+    expected = reference_convolution(np.minimum(pixels, 127) - zero, narrow, padding=padding)
+    np.testing.assert_array_equal(sums, expected)
 
 
 def test_the_dot_product_target_uses_an_instruction_that_older_cores_lack():
