@@ -21,8 +21,10 @@ from benchmarks.prepare import CACHE
 from benchmarks.race import PHOTO_ENGINES, TENSOR_ENGINES, engines_for, race
 from benchmarks.report import RESULTS, Report, result_file, result_rows
 from benchmarks.workloads import SUITES, OnnxFile, Workload
+from d2py.cli import parse_shape
+from d2py.utils.cores import usable_cores
 
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+CORES = len(usable_cores())
 WORKLOADS = {work.name: work for suite in SUITES.values() for work in suite}
 ENGINES = list(dict.fromkeys(engine.name for engine in TENSOR_ENGINES + PHOTO_ENGINES))
 PACKAGES = ["apache-tvm", "torch", "onnxruntime", "openvino", "nncf", "ultralytics-opencv-headless"]
@@ -37,7 +39,10 @@ def main(arguments: list[str] | None = None) -> int:
     """Run the races. Returns 1 if a model could not be prepared or d2py failed on one."""
     parser = _parser()
     options = parser.parse_args(arguments)
-    works = [_workload(name, dict(options.shape), parser) for name in options.models]
+    shapes = dict(options.shape)
+    if None in shapes:
+        parser.error("--shape needs the input's name: write NAME=1,3,640,640")
+    works = [_workload(name, shapes, parser) for name in options.models]
     suites = [name for name, suite in SUITES.items() if all(work in suite for work in works)]
     suite = next(iter(suites), "custom") if works else options.suite
     if options.record and (works or options.engines):
@@ -48,19 +53,22 @@ def main(arguments: list[str] | None = None) -> int:
     if options.avx2:
         os.environ.update(AVX2_ONLY)
     works = works or SUITES[suite]
-    for work in works if options.fresh else []:
-        shutil.rmtree(CACHE / work.name, ignore_errors=True)
+    if options.fresh:
+        for work in works:
+            shutil.rmtree(CACHE / work.name, ignore_errors=True)
 
     report, failed = Report(suite, _setting(options), []), False
-    print(f"{report.setting['cpu']}, {CORES} usable cores" + ", AVX2 only" * options.avx2)
+    target = "avx2" if options.avx2 else None
+    limit = ", AVX2 only" if options.avx2 else ""
+    print(f"{report.setting['cpu']}, {CORES} usable cores{limit}")
     for work in works:
         engines = [engine for engine in engines_for(work) if engine.name in names]
-        for threads in sorted(set(options.threads)) if engines else []:
-            print(f"\n{work.name}, {threads} thread{'s' * (threads > 1)}", flush=True)
+        if not engines:
+            continue
+        for threads in sorted(set(options.threads)):
+            print(f"\n{work.name}, {threads} {'thread' if threads == 1 else 'threads'}", flush=True)
             try:
-                results = race(
-                    work, engines, threads, options.rounds, "avx2" * options.avx2 or None
-                )
+                results = race(work, engines, threads, options.rounds, target)
             except Exception as error:
                 print(f"  cannot be run: {error}")
                 failed = True
@@ -87,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help=f"an ONNX file, or {', '.join(WORKLOADS)}")
     add("--suite", choices=SUITES, default="book", help="the models to run if none is named")
-    add("--shape", type=_shape, action="append", default=[], help="for a file: images=1,3,640,640")
+    add("--shape", type=parse_shape, action="append", default=[], help="for a file: x=1,3,640,640")
     add("--engines", nargs="+", metavar="PART", help=f"parts of the names {', '.join(ENGINES)}")
     add("--threads", nargs="+", type=_positive, default=[1, CORES], help="default: one, and all")
     add("--rounds", type=_positive, default=11, help="turns for each engine (default: 11)")
@@ -101,13 +109,6 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
-
-
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, sizes = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"write NAME=1,3,640,640, not {text!r}")
-    return name, tuple(map(_positive, sizes.split(",")))
 
 
 def _workload(name: str, shapes: dict[str, Any], parser: argparse.ArgumentParser) -> Workload:
@@ -127,7 +128,7 @@ def _engine_names(options: argparse.Namespace, suite: str) -> list[str]:
         left_out.append("tvm-stock")  # which would take minutes to come last
     if options.avx2 or not peers.openvino_has_bf16():
         left_out.append("bf16")
-    wanted = [name for name in ENGINES if any(part in name for part in options.engines or [""])]
+    wanted = [name for name in ENGINES if any(part in name for part in options.engines or ENGINES)]
     return [name for name in wanted if not any(part in name for part in left_out)]
 
 

@@ -99,15 +99,16 @@ def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
         "| --- | --- | --: | --: | --: | --- |",
     ]
     for name, rows in results.items():
-        for quantizer in filter(rows.__contains__, QUANTIZERS):
+        for quantizer in (known for known in QUANTIZERS if known in rows):
             row = rows[quantizer]
+            warns = ", warns" if row.get("warned") else ""
             cells = [
                 name,
                 quantizer,
                 f"{row['score']:.1f}",
                 f"{row['same']:.1f}%" if "same" in row else "",
                 f"{row['int8_share']:.1%}" if "int8_share" in row else "",
-                f"{row['snr']:.0f} dB" + ", warns" * row["warned"] if "snr" in row else "",
+                f"{row['snr']:.0f} dB{warns}" if "snr" in row else "",
             ]
             lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"

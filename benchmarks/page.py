@@ -1,5 +1,6 @@
 """The tables and the plot that the book's speed page includes, drawn from the result files."""
 
+import math
 import re
 from pathlib import Path
 
@@ -73,7 +74,7 @@ def _in_full(run: str, report: Report) -> str:
 def _plot(report: Report, path: Path) -> None:
     most = max(result.threads for result in report.results)
     races = {model: race for (model, threads), race in report.races().items() if threads == most}
-    rows = -(-len(races) // 2)
+    rows = math.ceil(len(races) / 2)
     figure = Figure(figsize=(7.6, 2.2 * rows), layout="constrained")
     for axes, (model, race) in zip(figure.subplots(rows, 2).flat, races.items()):
         shown = [result for result in reversed(race) if result.engine != "tvm-stock"]

@@ -28,7 +28,7 @@ class Step:
     """`make(work, source, destination, target)` writes `file` from the step `source`'s file.
 
     It runs again when its source, its own code or one of the `tools` changes: a package's
-    version, or the code in a folder of d2py.
+    version or, for d2py, any of its source files.
     """
 
     file: str
@@ -54,8 +54,9 @@ def prepare(step: Step, work: Workload, target: str | None) -> Prepared:
     source = prepare(step.source, work, target) if step.source else None
     code = [peers, workloads, getattr(step.make, "func", step.make)]
     recipe = [repr(work), *map(inspect.getsource, code), *map(_version, step.tools)]
-    key = _digest([*recipe, *map(Path.read_bytes, [source.path] if source else work.files)])
-    home = CACHE / work.name / "-".join(filter(None, [step.file, target]))
+    files = [source.path] if source else work.files
+    key = _digest([*recipe, *map(Path.read_bytes, files)])
+    home = CACHE / work.name / (f"{step.file}-{target}" if target else step.file)
     folder = home / key
     if not folder.exists():
         print(f"  preparing {work.name}: {step.file}", flush=True)
@@ -77,9 +78,9 @@ def _timed(make: Callable[..., None], *arguments: Any) -> float:
 
 @cache
 def _version(tool: str) -> str:
-    if not tool.startswith("d2py/"):
+    if tool != "d2py":
         return metadata.version(tool)
-    files = sorted((Path(d2py.__file__).parents[1] / tool).rglob("*.py"))
+    files = sorted(Path(d2py.__file__).parent.rglob("*.py"))
     return _digest(map(Path.read_bytes, files))
 
 
@@ -137,8 +138,7 @@ def _build(
     d2py.build(fold_input(mod, work.spec) if pixels else mod, target).save(destination)
 
 
-_IMPORT = ("apache-tvm", "d2py/frontend", "d2py/graph", "d2py/data")
-_BUILD = (*_IMPORT, "d2py/cpu", "d2py/runtime")
+_OURS = ("apache-tvm", "d2py")
 
 ONNX = Step("model.onnx", _export, tools=("torch",))
 TORCHSCRIPT = Step("model.torchscript", _export, tools=("torch",))
@@ -151,7 +151,7 @@ NNCF = Step(
 ULTRALYTICS = Step("float_openvino_model/model.xml", _for_ultralytics, ONNX, ("openvino",))
 ULTRALYTICS_INT8 = Step("int8_openvino_model/model.xml", _for_ultralytics, NNCF, ("openvino",))
 STOCK = Step("stock.so", _compile_stock, ONNX, ("apache-tvm",), by_target=True)
-QUANTIZED = Step("quantized.json", _quantize, ONNX, (*_IMPORT, "d2py/quant"))
-FP32 = Step("fp32.so", _build, ONNX, _BUILD, by_target=True)
-INT8 = Step("int8.so", _build, QUANTIZED, _BUILD, by_target=True)
-INT8_PIXELS = Step("pixels.so", partial(_build, pixels=True), QUANTIZED, _BUILD, by_target=True)
+QUANTIZED = Step("quantized.json", _quantize, ONNX, _OURS)
+FP32 = Step("fp32.so", _build, ONNX, _OURS, by_target=True)
+INT8 = Step("int8.so", _build, QUANTIZED, _OURS, by_target=True)
+INT8_PIXELS = Step("pixels.so", partial(_build, pixels=True), QUANTIZED, _OURS, by_target=True)

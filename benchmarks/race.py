@@ -96,14 +96,16 @@ def race(
 
 def _take_turns(runners: Sequence[tuple[worker.Process, Result]], rounds: int) -> None:
     times: list[list[list[float]]] = [[] for _ in runners]
-    for number in range(rounds):
-        for (process, result), turns in list(zip(runners, times))[:: -1 if number % 2 else 1]:
+    order = list(zip(runners, times))
+    for _ in range(rounds):
+        for (process, result), turns in order:
             slow = bool(turns) and min(map(min, turns)) > SLOW
             if not result.failure and not (slow and len(turns) > 1):
                 with _failure_noted_in(result):
                     # The checked call has warmed up the first turn.
                     warm_up = WARM_UP if turns and not slow else 0
                     turns.append(process.call(worker.take_turn, warm_up, TURN))
+        order.reverse()  # so that no engine always follows the same one
     for (process, result), turns in zip(runners, times):
         if not result.failure:
             medians = [1e3 * np.median(turn) for turn in turns]
@@ -138,5 +140,5 @@ def tensor_error(
 def box_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
     """One less the overlap of the worst matched box that the reference is sure of."""
     (boxes, _, classes), (right_boxes, right_scores, right_classes) = outputs, expected
-    overlaps = box_iou(right_boxes[:, None], boxes) * (right_classes[:, None] == classes)
+    overlaps = np.where(right_classes[:, None] == classes, box_iou(right_boxes[:, None], boxes), 0)
     return float(1 - overlaps[right_scores > 0.5].max(axis=1, initial=0).min())

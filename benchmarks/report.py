@@ -107,7 +107,7 @@ class Report:
         return races
 
     def comparisons(self) -> list[Comparison]:
-        """d2py against the fastest peer in each race, then the goals that span or are no races."""
+        """d2py against the fastest peer in each race, then the goals that no one race decides."""
         found = [item for race in self.races().values() for item in self._compare(race)]
         if self.suite != "book":
             return found
@@ -159,7 +159,7 @@ def _yolo_goals(race: Sequence[Result]) -> Iterator[Comparison]:
 
 def result_file(folder: Path, suite: str, avx2: bool) -> Path:
     """Where a suite's results are kept."""
-    return folder / f"speed-{suite}{'-avx2' * avx2}.json"
+    return folder / (f"speed-{suite}-avx2.json" if avx2 else f"speed-{suite}.json")
 
 
 def result_rows(race: Sequence[Result]) -> list[Row]:

@@ -77,8 +77,8 @@ def _coarse_parts(got: np.ndarray, wanted: np.ndarray) -> Iterator[float]:
     yield _coarse_snr(got, wanted)
     for axis, others in _axes(wanted):
         for run in _score_runs(wanted, others):
-            part = (*[slice(None)] * axis, run)
-            yield _coarse_snr(got[part], wanted[part])
+            indices = range(run.start, run.stop)
+            yield _coarse_snr(got.take(indices, axis), wanted.take(indices, axis))
 
 
 def _coarse_snr(got: np.ndarray, wanted: np.ndarray) -> float:

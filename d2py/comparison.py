@@ -36,7 +36,7 @@ class Comparison:
         lines = [f"{'layer':{width}}  SNR, dB  largest error"]
         for index, row in enumerate(rows):
             name = row.name if index < len(self.layers) else f"output {row.name}"
-            mark = "  differs" * (row.snr < self.min_snr)
+            mark = "  differs" if row.snr < self.min_snr else ""
             lines.append(f"{name:{width}}  {row.snr:7.1f}  {row.max_error:13.2e}{mark}")
         verdict = (
             "Nothing differs" if self.first is None else f"{self.first} is the first to differ"
@@ -68,7 +68,7 @@ def compare(
         raise InputError(f"Give one array for each of the inputs {names}.")
     feeds = {name: np.asarray(inputs[name]) for name in names}
 
-    ((got, got_outputs),) = run_module(mod, find_taps(mod), [feeds])
+    got, got_outputs = run_module(mod, find_taps(mod), [feeds])[0]
     wanted, wanted_outputs = _run_reference(reference, got, feeds)
     if len(got_outputs) != len(wanted_outputs):
         raise InputError(
@@ -77,7 +77,7 @@ def compare(
         )
 
     flow, known = Dataflow(mod["main"]), layers(mod)
-    quantized = any(op_name(value).endswith("quantize") for value in flow.values.values())
+    quantized = any(op_name(value) in ("quantize", "dequantize") for value in flow.values.values())
     if min_snr is None:
         halved = any(array.dtype == "float16" for array in [*wanted.values(), *wanted_outputs])
         min_snr = 20 if quantized else 40 if halved else 80

@@ -47,7 +47,9 @@ def find_taps(mod: tvm.IRModule) -> dict[Tap, relax.Var]:
 def choice_taps(mod: tvm.IRModule, source: onnx.ModelProto) -> dict[Tap, relax.Var]:
     """The taps on float tensors from which a node of the source chooses."""
     tensors, chosen = _tensor_names(source), set(choice_inputs(source))
-    taps = find_taps(mod).items() if chosen else ()
+    if not chosen:
+        return {}
+    taps = find_taps(mod).items()
     return {
         tap: var for tap, var in taps if tensors.get(tap) in chosen and "float" in dtype_of(var)
     }
@@ -73,7 +75,10 @@ def run_module(
         return with_operands(call, *operands)
 
     with Rewriter(mod).function() as rewriter:
-        rewriter.copy(*([choose_from_ours] if given else []))
+        if given:
+            rewriter.copy(choose_from_ours)
+        else:
+            rewriter.copy()
         rewriter.returns([rewriter.new(var) for var in (*taps.values(), *rewriter.old.outputs)])
     model = build(with_names(rewriter.mod, input_names(mod), []))
     results = (model(**feeds) for feeds in inputs)

@@ -25,8 +25,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"d2py: warning: {message}")
             print(compile_file(options, _say))
     except Error as error:
-        hint = " On the command line, write --shape NAME=1,3,224,224." * ("shapes" in str(error))
-        _say(f"d2py: error: {error}{hint}")
+        message = f"d2py: error: {error}"
+        if "shapes" in str(error):
+            message += " On the command line, write --shape NAME=1,3,224,224."
+        _say(message)
         return 1
     except KeyboardInterrupt:
         return 130
@@ -48,7 +50,7 @@ def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("-o", "--output", metavar="OUT", type=_path, required=True, help="such as model.so")
     add(
         "--shape",
-        type=_shape,
+        type=parse_shape,
         action="append",
         default=[],
         help="[NAME=]1,3,224,224; once an input",
@@ -79,12 +81,14 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()  # a shell leaves the tilde in --output=~/model.so
 
 
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+def parse_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    """The value of `--shape`: the input's name, if it is given, and its sizes."""
     name, _, sizes = text.rpartition("=")
     try:
-        return name, tuple(int(size) for size in sizes.strip("()[]").replace("x", ",").split(","))
+        shape = tuple(int(size) for size in sizes.strip("()[]").replace("x", ",").split(","))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like images=1,3,224,224") from None
+    return name or None, shape
 
 
 def _numbers(text: str) -> list[float]:

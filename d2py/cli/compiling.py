@@ -1,8 +1,9 @@
 """What `d2py compile` does: load, quantize, build, save, and check the saved file."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,10 +24,9 @@ from d2py.runtime import Model, TensorSpec
 from d2py.runtime.host import host_cpu
 from d2py.runtime.linker import find_compiler
 from d2py.runtime.threads import check_threads
-from d2py.taps import choice_taps, run_module, run_source
+from d2py.taps import Feeds, choice_taps, run_module, run_source
 from d2py.utils.file import atomic_write
 
-Feeds = dict[str, np.ndarray]
 CHECKS = 4  # how many inputs the result is checked on
 
 
@@ -47,7 +47,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
         mod = d2py.load(source)
         params = zip(input_names(mod), mod["main"].params, strict=True)
         inputs = [TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in params]
-        samples = spread(photos[::-1], CHECKS)
+        samples = spread(photos[::-1], CHECKS)  # from the end, as calibration starts at the front
         checks = list(_feeds(samples, inputs, options) if photos else _noise(inputs))
         if options.int8:
             progress(f"Quantizing, with {min(len(photos), options.count)} photos")
@@ -71,7 +71,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
     return "\n".join([f"Wrote {output} ({size:.3g} MB, for {isa.name})", f"  {model}", *lines])
 
 
-def _named_shapes(path: Path, shapes: list[tuple[str, tuple[int, ...]]]) -> dict[str, tuple]:
+def _named_shapes(path: Path, shapes: list[tuple[str | None, tuple]]) -> dict[str, tuple]:
     """A shape without a name is for the input in its position."""
     names = [f"input{index}" for index in range(len(shapes))]  # PyTorch takes any names
     if not all(name for name, _ in shapes):
@@ -89,19 +89,20 @@ def _noise(inputs: list[TensorSpec]) -> Iterator[Feeds]:
     rng = np.random.default_rng(0)
     highs = {"uint8": 256, "int8": 128, "bool": 2, "int32": 2, "int64": 2}
     for _ in range(CHECKS):
-        yield {
-            name: np.array(np.floor(highs[dtype] * x) if dtype in highs else x, dtype)
-            for name, shape, dtype in inputs
-            for x in [rng.random(shape)]
-        }
+        feeds = {}
+        for name, shape, dtype in inputs:
+            x = rng.random(shape)
+            feeds[name] = np.array(np.floor(highs[dtype] * x) if dtype in highs else x, dtype)
+        yield feeds
 
 
 def _feeds(photos: list[Path], inputs: list[TensorSpec], options: Namespace) -> Iterator[Feeds]:
     """The photos, in batches of the model's size and with its order of axes."""
     name, shape, dtype = inputs[0]
     if len(inputs) > 1 or len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
+        shapes = {spec.name: spec.shape for spec in inputs}
         raise InputError(
-            f"--calibrate feeds one image, but the model takes {dict(i[:2] for i in inputs)}. "
+            f"--calibrate feeds one image, but the model takes {shapes}. "
             "Call d2py.quantize from Python, with your own arrays."
         )
     channels_first = shape[1] in (1, 3)
@@ -149,8 +150,14 @@ def _side_by_side(
         runs = [run_source(source, ours, feeds) for ours, feeds in zip(inner, checks, strict=True)]
     except UnsupportedError as error:
         raise Error(f"{error} d2py.build, in Python, builds without this check.") from error
+    their_inner, their_outputs = zip(*runs, strict=True)
     for tap in taps:
-        yield tap[0], np.stack([ours[tap] for ours in inner]), np.stack([r[0][tap] for r in runs])
-    results = [model(**feeds) for feeds in checks]
-    for i, spec in enumerate(model.outputs):
-        yield spec.name, np.stack([ours[i] for ours in results]), np.stack([r[1][i] for r in runs])
+        layer, _ = tap
+        yield layer, _stack(inner, tap), _stack(their_inner, tap)
+    outputs = [model(**feeds) for feeds in checks]
+    for index, spec in enumerate(model.outputs):
+        yield spec.name, _stack(outputs, index), _stack(their_outputs, index)
+
+
+def _stack(runs: Iterable[Any], key: Any) -> np.ndarray:
+    return np.stack([run[key] for run in runs])

@@ -26,10 +26,13 @@ class Placement:
 
     def to_photo(self, boxes: np.ndarray) -> np.ndarray:
         """Boxes (left, top, right, bottom) on the canvas as boxes on the photo, clipped to it."""
-        corner, resized, photo = (
-            np.array(pair[::-1] * 2, np.float32) for pair in (self.corner, self.resized, self.photo)
-        )
+        corner, resized, photo = _xyxy(self.corner), _xyxy(self.resized), _xyxy(self.photo)
         return np.clip((boxes - corner) * (photo / resized), 0, photo)
+
+
+def _xyxy(pair: tuple[int, int]) -> np.ndarray:
+    y, x = pair
+    return np.array([x, y, x, y], np.float32)
 
 
 class LetterBox:

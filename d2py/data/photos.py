@@ -119,7 +119,8 @@ def _load(image: Image.Image) -> None:
 def _from_array(array: np.ndarray) -> np.ndarray:
     check_pixels(array)
     pixels = np.atleast_3d(array)
-    if pixels.shape[2] == 3 and pixels.strides[2] < 0:  # NumPy would be ten times slower
+    if pixels.shape[2] == 3 and pixels.strides[2] < 0:  # a BGR frame, reversed
+        # OpenCV makes the contiguous copy ten times faster than NumPy.
         return cv2.cvtColor(pixels[..., ::-1], cv2.COLOR_BGR2RGB)
     return np.repeat(pixels, 3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
 

@@ -65,7 +65,8 @@ def _quota() -> float:
         for level in (group, *group.parents):
             folder = SYSTEM / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
             with suppress(OSError, ValueError):  # not mounted here, or "max"
-                time, period = map(int, " ".join((folder / f).read_text() for f in files).split())
+                text = " ".join((folder / name).read_text() for name in files)
+                time, period = map(int, text.split())
                 if time > 0:
                     quotas.append(time / period)
     return min(quotas)

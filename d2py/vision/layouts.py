@@ -193,7 +193,7 @@ def _check_chosen_boxes(rows: np.ndarray) -> None:
     scored, sure = rows[rows[:, 4] > 0], rows[rows[:, 4] > _SURE]
     if rows.shape[1] == 7 and len(scored):
         raise InputError(f"{_ROTATED}, or drop that value if it is no angle.")
-    _finite(rows[:, 5].max(initial=0))
+    _finite(rows[:, 5].max(initial=0))  # refuses NaN and infinity
     if not _are_whole(rows[:, 5]) or np.any(scored[:, 5] < 0):
         raise InputError(
             "The output does not fit layout='nms-free': the sixth value of a box is not a class "

@@ -27,7 +27,8 @@ class NanoTracker:
         self, template: Network, search: Network, head: Network, frame: Photo, box: np.ndarray
     ) -> None:
         rgb, box = read_photo(frame), np.asarray(box, np.float64)
-        if box.shape != (4,) or not box_iou(box, np.array([0, 0, *rgb.shape[1::-1]])) > 0:
+        height, width, _ = rgb.shape
+        if box.shape != (4,) or not box_iou(box, np.array([0, 0, width, height])) > 0:
             raise InputError(f"{box} is not a box (left, top, right, bottom) on the first frame.")
         self.search, self.head = search, head
         self.centre, self.size = (box[:2] + box[2:]) / 2, box[2:] - box[:2]
@@ -68,10 +69,11 @@ class NanoTracker:
         merit = (1 - CENTRE_WEIGHT) * trust + CENTRE_WEIGHT * centred
         row, column = np.unravel_index(merit.argmax(), merit.shape)
 
-        frame_size, rate = rgb.shape[1::-1], trust[row, column] * SIZE_RATE
-        self.centre = np.clip(self.centre + shifts[:, row, column], 0, frame_size)
+        height, width, _ = rgb.shape
+        rate = trust[row, column] * SIZE_RATE
+        self.centre = np.clip(self.centre + shifts[:, row, column], 0, (width, height))
         size = (1 - rate) * self.size + rate * sizes[:, row, column]
-        self.size = np.clip(size, SMALLEST_SIDE, frame_size)
+        self.size = np.clip(size, SMALLEST_SIDE, (width, height))
         box = np.concatenate([self.centre - self.size / 2, self.centre + self.size / 2])
         return box, float(scores[row, column])
 

@@ -56,6 +56,21 @@ def test_wrong_and_crashing_engines_are_not_timed(onnx_file):
     assert wrong.calls == crashed.calls == 0 < right.calls
 
 
+def test_a_shape_needs_a_name(onnx_file, capsys):
+    with pytest.raises(SystemExit):
+        main([str(onnx_file), "--shape", "2,4,8,8"])
+    assert "needs the input's name" in capsys.readouterr().err
+
+
+def test_a_change_in_any_folder_of_d2py_makes_its_files_stale(tmp_path, monkeypatch):
+    monkeypatch.setattr(prepare.d2py, "__file__", str(tmp_path / "__init__.py"))
+    (tmp_path / "new").mkdir()
+    for step in (prepare.QUANTIZED, prepare.FP32, prepare.INT8, prepare.INT8_PIXELS):
+        before = list(map(prepare._version.__wrapped__, step.tools))
+        (tmp_path / "new" / "code.py").write_text(step.file)
+        assert list(map(prepare._version.__wrapped__, step.tools)) != before
+
+
 def test_open_axis_is_explained(onnx_file):
     with pytest.raises(ValueError, match="--shape x="):
         OnnxFile("mine", onnx_file).export(onnx_file.with_name("fixed.onnx"))

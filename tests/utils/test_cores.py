@@ -83,7 +83,9 @@ def test_importing_ultralytics_does_not_cost_threads(machine, monkeypatch, envir
     assert cores.default_threads() == threads
 
 
-@pytest.mark.parametrize(("speeds", "warns"), [([5, 5, 4], False), ([58, 55, 43], True), ([5, 4], True)])
+@pytest.mark.parametrize(
+    ("speeds", "warns"), [([5, 5, 4], False), ([58, 55, 43], True), ([5, 4], True)]
+)
 def test_tvm_warns_of_three_clock_speeds(machine, monkeypatch, speeds, warns):
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
     machine(each_core("cpufreq/cpuinfo_max_freq", speeds))
