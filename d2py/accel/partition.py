@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from d2py.accel.matching import Group, Matcher
@@ -50,9 +51,14 @@ def _key(compiler: str, table: Sequence[Pattern] | None, merge: bool) -> str:
     name = "default"
     if table is not None:
         rows = [[row.name, row.pattern, dict(row.annotation_patterns or {})] for row in table]
-        checks = [id(row.check) for row in table]  # unique, as PARTITIONERS keeps each one alive
+        checks = [_address(row.check) for row in table]  # unique: PARTITIONERS keeps them alive
         name = hashlib.sha256(f"{tvm.ir.save_json(rows)}{checks}".encode()).hexdigest()[:32]
     return f"{compiler}.{name}.merged" if merge else f"{compiler}.{name}"
+
+
+def _address(check: Any) -> int:
+    """A FusionPattern wraps its check anew whenever it is read. The hash is the C++ address."""
+    return hash(check) if isinstance(check, tvm_ffi.Function) else id(check)
 
 
 def _row(row: Any, compiler: str) -> Pattern:

@@ -109,8 +109,11 @@ def test_a_table_is_remembered_once_and_not_confused_with_another():
         partition("relax.exp"),
         partition("relax.sin", lambda _: False),
     ]
+    checked = [relax.transform.FusionPattern("unit", is_op("relax.sin")(wildcard()), {}, bool)]
+    d2py.partition(mod, "dsp", checked)
     count = len(PARTITIONERS)
     partition("relax.sin")
+    d2py.partition(mod, "dsp", checked)
     assert len(PARTITIONERS) == count
     stayed = [[row.operator for row in accel.report(partition_like(mod, p)).stayed] for p in parts]
     assert stayed == [["exp"], ["sin"], ["exp", "sin"]]
