@@ -62,7 +62,11 @@ def cases():
         inputs, outputs = ([as_array(value) for value in part] for part in case.data_sets[0])
         if not all(isinstance(value, np.ndarray) for value in inputs + outputs):
             continue
-        formal = onnx.defs.get_schema(op, case.model.opset_import[0].version).inputs
+        opset = case.model.opset_import[0]
+        # A test names the opset in which its operator last changed, which for `Not` is the first.
+        if opset.version < 7 and onnx.defs.get_schema(op, 7).since_version <= opset.version:
+            opset.version = 7
+        formal = onnx.defs.get_schema(op, opset.version).inputs
         roles = {name: role.name.lower() for name, role in zip(graph.node[0].input, formal)}
         feeds = {}
         for value, array in zip(graph.input, inputs, strict=True):
