@@ -23,9 +23,9 @@ new: $(READY) ## Start a page from the template: make new PAGE=ops/gelu
 
 lab: $(READY) ## Open the pages as notebooks
 	@mkdir -p "$(LAB_SETTINGS)"
-	@echo '{"@jupyterlab/docmanager-extension:plugin": {"autosave": false, "defaultViewers": {"markdown": "Jupytext Notebook", "myst": "Jupytext Notebook"}}}' \
-		> "$(LAB_SETTINGS)/overrides.json"
-	"$(BIN)/jupyter" lab --LabApp.default_url=/lab/tree/doc $(ARGS)
+	@cp tools/lab-settings.json "$(LAB_SETTINGS)/overrides.json"
+	"$(BIN)/python" -m jupyterlab --ServerApp.contents_manager_class=tools.lab.Pages \
+		--LabApp.default_url=/lab/tree/doc/index.md $(ARGS)
 
 test: $(READY) ## Test the package
 	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)

@@ -3,6 +3,12 @@ author: the book's contributors
 copyright: "2027"
 only_build_toc_files: false # a page that is missing from _toc.yml then fails the build
 
+repository:
+  url: "" # where readers get the book; if empty, git's remote `origin`, or else a source archive
+  branch: main
+html:
+  baseurl: "" # where the site is published; the links in a downloaded notebook lead there
+
 execute:
   execute_notebooks: "off" # tools/extension.py executes the pages before MyST-NB renders them
 
@@ -41,6 +47,7 @@ sphinx:
     html_title: Vision Models with TVM
     html_static_path: [doc/_static]
     html_css_files: [book.css]
+    html_js_files: [book.js]
     html_theme_options:
       navbar_persistent: [] # or a second search bar appears, and the menu does not open on a phone
       search_bar_text: Search this book...

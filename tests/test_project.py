@@ -16,7 +16,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 import d2py
-from tools import pages
+from tools import directives, pages
 
 ROOT = Path(__file__).parents[1]
 # A part of d2py imports only from those before it.
@@ -156,6 +156,18 @@ def test_every_entry_of_the_api_page_links_to_the_page_that_teaches_it():
     assert len(entries) > len(d2py.__all__)
     documented = [e for e in entries if inspect.isfunction(e) or inspect.isclass(e)]
     assert not {e.__name__ for e in documented if ":doc:" not in (e.__doc__ or "")} - {"Error"}
+
+
+def test_the_page_that_an_api_entry_links_to_names_it():
+    entries = dict(directives.api_entries((ROOT / "doc/reference/api.md").read_text()))
+    assert {"d2py.load", "d2py.vision.draw", "d2py.book.show.table"} <= entries.keys()
+    strangers = [
+        (name, page)
+        for name, entry in entries.items()
+        for page in re.findall(r":doc:`/(.+?)`", entry.__doc__)
+        if not re.search(rf"\b{name.split('.')[-1]}\b", (ROOT / f"{page}.md").read_text())
+    ]
+    assert not strangers
 
 
 def test_troubleshooting_quotes_messages_that_exist():

@@ -92,6 +92,16 @@ def output_faults(page: NotebookNode) -> Iterator[Fault]:
     for line, cell in pages.code_cells(page):
         for fault in _stray(cell.outputs):
             yield line, fault
+        kinds = [kind for output in cell.outputs for kind in output.get("data", {})]
+        if any(kind.startswith("image/") for kind in kinds) and not description(cell):
+            yield line, "describe the cell's figure, in a line `:alt: One short sentence.`"
+
+
+def description(cell: NotebookNode) -> str:
+    """The alternative text of a cell's figures. A diagram from `draw` brings its own."""
+    bundles = [output.get("data", {}) for output in cell.outputs]
+    own = [bundle.get("text/plain", "") for bundle in bundles if "image/svg+xml" in bundle]
+    return str(cell.metadata.get("alt") or "; ".join(own))
 
 
 def _stray(outputs: list[dict[str, Any]]) -> Iterator[str]:

@@ -11,11 +11,12 @@ import nbformat
 from docutils import nodes
 from nbformat import NotebookNode
 from sphinx.application import Sphinx
+from sphinx.config import Config
 from sphinx.util import logging
 from sphinx.util.docutils import SphinxRole
 
 from d2py.book import assets
-from tools import download, execution, formulas, pages
+from tools import download, execution, formulas, links, pages, source
 from tools.pages import Fault, PageError
 
 _LOGGER = logging.getLogger(__name__)
@@ -28,21 +29,22 @@ class Book:
 
     def __init__(self) -> None:
         self.digest = execution.package_digest()
+        self.source = source.Source.find()
         self.runs: dict[str, execution.Run] = {}
         self.missing: dict[str, list[str]] = {}
         self.warnings: list[str] = []
         self.failed: list[str] = []
 
-    def read(self, app: Sphinx, name: str, source: list[str]) -> None:
+    def read(self, app: Sphinx, name: str, text: list[str]) -> None:
         """Replace a page's Markdown with its executed notebook."""
         faults: list[Fault] = []
         page = pages.read(f"# {name}")  # stands in for a page that cannot be read
         try:
-            page = pages.read(source[0])
+            page = pages.read(text[0])
             faults += pages.source_faults(page)
             if pages.code_cells(page) or any(pages.expressions(c.source) for c in page.cells):
                 faults += self._execute(app, name, page)
-                download.write(app, name, page, self.runs[name].values)
+                download.write_notebook(app, name, page, self.runs[name].values, self.source)
         except PageError as error:
             faults.append((error.line, str(error)))
         for line, fault in faults:
@@ -51,7 +53,26 @@ class Book:
             self.failed.append(name)
         if name in self.missing:
             _add_notice(page, self.missing[name])
-        source[0] = _for_myst_nb(page)
+        download.write_script(Path(app.outdir, "_sources", f"{name}.md"), text[0])
+        for cell in page.cells:
+            cell.source = cell.source.replace(source.MARKER, self.source.commands(name))
+        text[0] = _for_myst_nb(page)
+
+    def configure(self, app: Sphinx, config: Config) -> None:
+        """Give the theme the repository, for its buttons."""
+        known = bool(self.source.provider)
+        config.html_theme_options.update(
+            repository_url=self.source.repository if known else "",
+            repository_branch=self.source.branch,
+            repository_provider=self.source.provider,
+            use_repository_button=known,
+            use_edit_page_button=known,
+            use_issues_button=known,
+        )
+
+    def add_buttons(self, app: Sphinx, name: str, template: str, context: Any, tree: Any) -> None:
+        """Add the notebook and the book's source to the buttons at the top of a page."""
+        download.add_buttons(app, name, context, self.source)
 
     def _execute(self, app: Sphinx, name: str, page: NotebookNode) -> list[Fault]:
         found = [_locate(asset) for asset in page.metadata.get("assets", [])]
@@ -81,6 +102,8 @@ class Book:
 
     def report(self, app: Sphinx, error: Exception | None) -> None:
         """End the build with the total time, the warnings, and the pages that lack an asset."""
+        if not error and not self.source.repository:
+            source.write_archive(Path(app.outdir))
         seconds = sum(run.seconds for run in self.runs.values())
         print(f"{f'{len(self.runs)} executed':<40}{seconds:6.1f} s")
         if self.warnings:
@@ -121,6 +144,7 @@ def inputs_digest() -> str | None:
     if any(isinstance(path, str) for path in found):
         return None
     state = [execution.package_digest(), *(_fingerprint(Path(path)) for path in [*files, *found])]
+    state.append(repr(source.Source.find()))
     return hashlib.sha256(repr(state).encode()).hexdigest()
 
 
@@ -156,7 +180,7 @@ def _add_notice(page: NotebookNode, messages: list[str]) -> None:
 def _for_myst_nb(page: NotebookNode) -> str:
     """The notebook, with the book's cell options in MyST-NB's own terms."""
     for _, cell in pages.code_cells(page):
-        cell.metadata.mystnb = {}
+        cell.metadata.mystnb = {"image": {"alt": execution.description(cell)}}
         if "solution" in cell.metadata.get("tags", []):
             cell.metadata.tags.append("hide-cell")
             cell.metadata.mystnb.update(_FOLDED)
@@ -174,6 +198,11 @@ def setup(app: Sphinx) -> dict[str, Any]:
     # Read every page on every build: Sphinx repeats no warning for a page that it does not read.
     app.connect("env-get-outdated", lambda app, env, *_: env.found_docs)
     app.connect("source-read", book.read)
-    app.connect("html-page-context", download.offer, priority=600)
+    app.connect("config-inited", book.configure)
+    app.connect("autodoc-process-docstring", links.link_names)
+    app.connect("doctree-read", links.mark_messages)
+    app.connect("doctree-resolved", links.aim_api_links)
+    app.connect("html-page-context", book.add_buttons, priority=600)
+    app.connect("html-page-context", links.give_search_the_messages)
     app.connect("build-finished", book.report)
     return {"parallel_read_safe": False}

@@ -38,6 +38,7 @@ def lint(paths: list[Path], fix: bool) -> bool:
         text = path.read_text("utf-8")
         written, lines = pages.read(text), text.splitlines()
         faults += [(path, *fault) for fault in pages.source_faults(written)]
+        faults += [(path, *fault) for fault in pages.rerun_faults(written)]
         for index, row, message in findings.get(path, []):
             fence, cell = pages.code_cells(written)[index]
             first = lines.index(cell.source.splitlines()[0], fence)  # past the cell's options

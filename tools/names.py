@@ -10,7 +10,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 
 @dataclass
 class Names:
-    """`reads` come from other cells. `sets` leaves out what the cell only imports."""
+    """`reads` may have been set by other cells. `sets` leaves out what the cell only imports."""
 
     reads: set[str] = field(default_factory=set)
     sets: set[str] = field(default_factory=set)
@@ -30,6 +30,10 @@ def names(source: str) -> Names:
             found.sets.add(step.argval)
         if step.opname != "EXTENDED_ARG":
             previous = step.opname
+    # A function reads its globals when it is called, which may be from another cell.
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and not inner.co_name.startswith("<"):
+            found.reads |= {s.argval for s in _instructions(inner) if s.opname == "LOAD_GLOBAL"}
     return found
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,14 @@ from markdown_it.token import Token
 from mdit_py_plugins.colon_fence import colon_fence_plugin
 from mdit_py_plugins.dollarmath import dollarmath_plugin
 from mdit_py_plugins.myst_role import myst_role_plugin
+from myst_parser.mdit_to_docutils.base import default_slugify
 from nbformat import NotebookNode
 
 from d2py.book.assets import REGISTRY
 from tools import formulas
+from tools.names import names
 
+ROOT = Path(__file__).resolve().parents[1]
 #: A line of a page, counted from 1, and what is wrong there.
 Fault = tuple[int, str]
 TAGS = ("solution", "hide-input", "remove-input")
@@ -54,6 +58,8 @@ def read(text: str) -> NotebookNode:
             _check_header(token.content)
         elif token.type == "fence" and token.info.startswith(myst.CODE_DIRECTIVE):
             _check_options(token)
+        elif token.type == "fence" and token.map and re.match(r"\{code.?c", token.info):
+            raise PageError(token.map[0] + 1, "a cell begins with ```{code-cell} ipython3")
     page = myst.myst_to_notebook(text, add_source_map=True)
     lines, starts = text.splitlines(), page.metadata.source_map
     for index, cell in enumerate(page.cells):
@@ -62,6 +68,29 @@ def read(text: str) -> NotebookNode:
     page.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     page.metadata.language_info = {"name": "python", "pygments_lexer": "ipython3"}
     return page
+
+
+def title(path: Path) -> str:
+    """The first heading of a page."""
+    return re.findall(r"(?m)^# (.*)$", path.read_text("utf-8"))[0]
+
+
+def anchors(prose: str) -> dict[int, str]:
+    """The anchor by which a link names each heading, by the heading's line, counted from 0."""
+    tokens = MARKDOWN.parse(prose)
+    return {
+        opening.map[0]: default_slugify(text.content)
+        for opening, text in pairwise(tokens)
+        if opening.type == "heading_open" and opening.map
+    }
+
+
+def fold(page: NotebookNode) -> None:
+    """Have Jupyter fold the cells that the site folds or leaves out."""
+    for cell in page.cells:
+        tags = cell.metadata.get("tags", [])
+        if set(tags) & set(TAGS):
+            cell.metadata["jupyter"] = {"source_hidden": True, "outputs_hidden": "solution" in tags}
 
 
 def code_cells(page: NotebookNode) -> list[tuple[int, NotebookNode]]:
@@ -87,6 +116,17 @@ def source_faults(page: NotebookNode) -> Iterator[Fault]:
     for start, cell in zip(page.metadata.source_map, page.cells):
         if cell.cell_type == "markdown":
             yield from _formula_faults(cell.source, start)
+
+
+def rerun_faults(page: NotebookNode) -> Iterator[Fault]:
+    """Each cell that gives a new value to a name that cells share, so that order would matter."""
+    cells = [(line, names(cell.source)) for line, cell in code_cells(page)]
+    shared = {name for _, found in cells for name in found.reads}
+    first: dict[str, int] = {}
+    for line, found in cells:
+        for name in sorted(found.sets & shared):
+            if first.setdefault(name, line) != line:
+                yield line, f"the cell at line {first[name]} sets `{name}` too: use a new name"
 
 
 def _formula_faults(prose: str, start: int) -> Iterator[Fault]:
@@ -130,6 +170,8 @@ def _check_header(text: str) -> None:
 
 def _check_options(cell: Token) -> None:
     line = (cell.map or [0])[0] + 2
+    if re.match(rf"({'|'.join(_OPTIONS)}): ", cell.content):
+        raise PageError(line, "a cell's option starts with a colon, as in `:tags: [solution]`")
     if long_form := re.match(r"(?s)---\n(.*?)\n---", cell.content):
         options = _mapping(long_form[1], line + 1, "the cell's options")
     else:

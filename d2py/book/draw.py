@@ -151,7 +151,23 @@ def _show(canvas: pygraphviz.AGraph, frames: Mapping[str, list[str]]) -> None:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
-    display({"image/svg+xml": svg, "text/plain": "<diagram>"}, raw=True)
+    display({"image/svg+xml": svg, "text/plain": _in_words(canvas)}, raw=True)
+
+
+def _in_words(canvas: pygraphviz.AGraph) -> str:
+    """The boxes, as chains along the arrows: what a reader gets who cannot see the picture."""
+
+    def text(node: pygraphviz.Node) -> str:
+        label = node.attr["label"].replace("<br/>", " ").strip("<>").replace("\\\\", "\\")
+        return html.unescape(label)
+
+    chains = [[node] for node in canvas.nodes() if not canvas.degree(node)]
+    for tail, head in canvas.edges():
+        if chains and chains[-1][-1] == tail:
+            chains[-1].append(head)
+        else:
+            chains.append([tail, head])
+    return "; ".join(" → ".join(map(text, chain)) for chain in chains)
 
 
 def _label(text: str) -> str:

@@ -36,3 +36,8 @@ def test_a_diagram_tells_equal_boxes_apart(shown):
     assert sorted(parts(shown[0], "node")) == [["<c>"], ["a"], ["a"], ["b"]]
     assert len(parts(shown[0], "edge")) == 3
     assert ["x < y"] in parts(shown[0], "edge")
+
+
+def test_a_drawing_is_also_told_in_words(shown):
+    draw.diagram(["a\nb", "<c> \\", "d#1"], ["<c> \\", "d#2"], ["alone"])
+    assert shown[0]["text/plain"] == "alone; a b → <c> \\ → d; <c> \\ → d"

@@ -1,5 +1,6 @@
 """Downloaded notebooks run in an empty folder, with the package installed and no checkout."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ import venv
 from pathlib import Path
 
 import pytest
+
+from tools import source
 
 pytestmark = pytest.mark.site
 ROOT = Path(__file__).parents[2]
@@ -40,13 +43,14 @@ def repository(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "page"), [("wheel", "ops/hardswish"), ("git", "yolo/preprocessing")]
+    ("origin", "page"), [("archive", "ops/hardswish"), ("git", "yolo/preprocessing")]
 )
-def test_a_notebook_runs_twice_outside_the_checkout(site, repository, tmp_path, source, page):
+def test_a_notebook_runs_twice_outside_the_checkout(site, repository, tmp_path, origin, page):
     package = f"git+{repository.as_uri()}"
-    if source == "wheel":
-        pip("wheel", repository, "--wheel-dir", tmp_path)
-        (package,) = tmp_path.glob("*.whl")
+    if origin == "archive":
+        with contextlib.chdir(repository):
+            source.write_archive(tmp_path)
+        package = f"{tmp_path / source.ARCHIVE}[notebooks]"
     environment = tmp_path / "environment"
     venv.create(environment, symlinks=True)
     python = environment / "bin/python"

@@ -98,6 +98,7 @@ def test_building_with_a_missing_asset_then_strictly_then_after_an_edit(book):
     notebook = nbformat.reads(book.built("_notebooks/doc/ops/sum.ipynb"), as_version=4)
     nbformat.validate(notebook)
     assert notebook.cells[2].outputs[0].text == "42\n"
+    assert notebook.cells[-1].outputs[0].data["text/markdown"] == "$x^2$ is 42."
 
     status, log = book.run("build", strict="1")
     assert status != 0
@@ -122,8 +123,10 @@ def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
     book.write(
         "ops/sloppy", page("import os, warnings; warnings.warn('old')", "print(os.__file__)")
     )
+    figure = "display({'image/png': 'AA=='}, raw=True)"
+    book.write("ops/blind", page("import set_env", figure, "assert 1 + 1 == 2"))
     book.write("ops/stray", "# Stray\n\n[Lost](nowhere.md)\n")
-    book.list("ops/fails", "ops/sloppy")
+    book.list("ops/fails", "ops/sloppy", "ops/blind")
     for strict in ("", "1"):
         status, log = book.run("build", strict=strict)
         assert status != 0
@@ -133,6 +136,7 @@ def test_every_fault_fails_the_build_and_again_on_a_rerun(book):
             "must start with `import set_env`",
             "no assertion",
             "prints a warning",
+            "describe the cell's figure",
             "prints an absolute path",
             "isn't included in any toctree",
             "stray.md:3: WARNING: 'myst' cross-reference target not found: 'nowhere.md'",
@@ -200,3 +204,22 @@ def test_a_typo_is_reported_with_its_page_and_line(book):
         assert status != 0
         assert f"doc/ops/tags.md:{line_of(good, '[solution]')}:" in log
         assert "file://" not in log
+
+
+@pytest.mark.parametrize(
+    ("address", "button"),
+    [
+        ("https://github.com/someone/book", "https://github.com/someone/book/edit/main/doc/start"),
+        ("https://code.example.org/book", 'href="https://code.example.org/book"'),
+    ],
+)
+def test_a_site_with_a_repository_links_to_it_and_has_no_archive(book, address, button):
+    config = book.root / "_config.yml"
+    config.write_text(config.read_text().replace('  url: ""', f"  url: {address}.git"))
+    book.write("start", page(prose="<!-- the book's address -->"))
+    book.list("start")
+    status, log = book.run("build")
+    assert status == 0, log
+    assert button in book.built("doc/start.html")
+    assert f"{address}<span" in book.built("doc/start.html")  # in the command that clones it
+    assert not list(book.root.glob("_build/html/*.tar.gz"))

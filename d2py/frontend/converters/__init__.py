@@ -1,6 +1,6 @@
 """The converters from ONNX operators to Relax: TVM's own where they are right, and ours."""
 
-from d2py.frontend.converters import (  # noqa: F401 - importing a module registers its converters
+from d2py.frontend.converters import (
     arithmetic,
     layers,
     movement,
@@ -11,4 +11,18 @@ from d2py.frontend.converters import (  # noqa: F401 - importing a module regist
 )
 from d2py.frontend.converters.table import ADVICE, CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE, stock
 
-__all__ = ["ADVICE", "CONVERTERS", "EXPANDED", "FOLDED", "OWN_SHAPE", "stock"]
+__all__ = [
+    "ADVICE",
+    "CONVERTERS",
+    "EXPANDED",
+    "FOLDED",
+    "OWN_SHAPE",
+    "arithmetic",
+    "layers",
+    "movement",
+    "quantized",
+    "recurrent",
+    "resize",
+    "stock",
+    "windows",
+]
