@@ -17,6 +17,7 @@ from d2py.data import InputSpec, photo_files
 from d2py.data.spec import spread
 from d2py.errors import Error, InputError, UnsupportedError
 from d2py.frontend import read_onnx
+from d2py.frontend.tidy import fed_inputs
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import input_names
 from d2py.quant import report
@@ -77,8 +78,7 @@ def _named_shapes(path: Path, shapes: list[tuple[str | None, tuple]]) -> dict[st
     if not all(name for name, _ in shapes):
         try:
             graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-            weights = {tensor.name for tensor in graph.initializer}
-            names = [value.name for value in graph.input if value.name not in weights] + names
+            names = [value.name for value in fed_inputs(graph)] + names
         except (DecodeError, OSError):
             pass  # not ONNX; read_onnx says what else it is
     return {name or default: shape for (name, shape), default in zip(shapes, names)}

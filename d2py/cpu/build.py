@@ -17,7 +17,7 @@ from d2py.errors import InputError, UnsupportedError
 from d2py.graph import input_names, layer_name, optimize, output_names
 from d2py.graph.checks import check_module
 from d2py.graph.constants import fold_constant
-from d2py.graph.ir import bindings, dtype_of, shape_of
+from d2py.graph.ir import MAX_ELEMENTS, bindings, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import rewrite
 from d2py.runtime import Model, TensorSpec
@@ -26,7 +26,6 @@ from d2py.utils.cores import default_threads
 
 Names = Collection[str]
 OPTIONAL = ("fusion", "placement", "winograd")
-MAX_ELEMENTS = 2**30  # in one tensor: tables of offsets are 32-bit, and padding adds to them
 
 
 def build(

@@ -23,10 +23,8 @@ from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, comput
 from d2py.frontend.reference import summary
 from d2py.frontend.sources import opset_of
 from d2py.frontend.tidy import reads
-from d2py.graph.ir import dtype_of, shape_of
+from d2py.graph.ir import MAX_ELEMENTS, dtype_of, shape_of
 from d2py.graph.names import named, with_names
-
-MAX_ELEMENTS = 2**31 - 1  # of one tensor
 
 
 def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) -> tvm.IRModule:
@@ -80,14 +78,14 @@ class _Importer:
 
     def _cast(self, tensor: relax.Expr, dtype: str) -> relax.Expr:
         """Converts between the type of an input or output and the one that is computed in."""
-        with self._layer(""):
+        with self._layer():
             if 0 in shape_of(tensor):  # TVM cannot store an empty constant
                 return self.builder.emit(relax.op.zeros(shape_of(tensor), dtype))
             if dtype_of(tensor) == dtype:
                 return tensor
             return self.builder.emit(relax.op.astype(tensor, dtype))
 
-    def add_graph(self, graph: onnx.GraphProto, layer: str = "") -> None:
+    def add_graph(self, graph: onnx.GraphProto, layer: str | None = None) -> None:
         """Imports the nodes of the model, or those of a branch as parts of one `layer`."""
         for tensor in graph.initializer:
             try:
@@ -125,12 +123,12 @@ class _Importer:
                 node.refuse("a mask or a cache that depends on the input is not supported")
             return self._add_inner(self._definition(proto), proto, layer)
         known = all(value is None or isinstance(value, np.ndarray) for value in inputs)
-        folds, converter = known and op in FOLDED and not own, own or CONVERTERS.get(op)
+        folds = known and op in FOLDED and not own
+        converter = own or CONVERTERS.get(op)
         if not (folds or converter):
             case = " on values that depend on the input" if op in FOLDED else ""
-            node.refuse(
-                f"{op} is not supported{case}" + (f": {ADVICE[op]}" if op in ADVICE else "")
-            )
+            advice = f": {ADVICE[op]}" if op in ADVICE else ""
+            node.refuse(f"{op} is not supported{case}{advice}")
         types = self._infer(node) if onnx.defs.has(op, self.opset) else {}
         shapes = [_shape(types[name]) if name in types else None for name in proto.output]
         if op in OWN_SHAPE:
@@ -221,14 +219,14 @@ class _Importer:
         return [node.emit(r) if isinstance(r, relax.Expr) else r for r in results[::-1]][::-1]
 
     @contextmanager
-    def _layer(self, name: str) -> Iterator[None]:
+    def _layer(self, *names: str) -> Iterator[None]:
         """Collects what is emitted, by whichever converter, as the lines of one layer."""
         self.builder._begin_dataflow_block()
         try:
             yield
         finally:
             for binding in self.builder._end_block().bindings:
-                self.lines[binding.var] = (binding.value, [name])
+                self.lines[binding.var] = (binding.value, list(names))
 
     def _define_result(
         self, name: str, value: Value, expected: onnx.TypeProto | None, shape: tuple | None

@@ -15,7 +15,8 @@ from d2py.graph.ir import const, shape_of
 Value: TypeAlias = np.ndarray | relax.Expr | list
 Converter = Callable[["Node"], Any]  # returns a Value, or a tuple with one for each output
 HALVES = ("float16", "bfloat16")
-DTYPES = {"bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
+DTYPES = {"bool", "float32", "float64", "int8", "int16", "int32", "int64"}
+DTYPES |= {"uint8", "uint16", "uint32", "uint64"}
 
 
 def computed_as(dtype: np.dtype) -> str:
@@ -79,12 +80,16 @@ class Node:
             self.refuse(f"its {name} ({self.proto.input[index]!r}) must not depend on the input")
         return self.attribute(name, default) if value is None else value.tolist()
 
+    def number(self, name: str, index: int, default: Any = None) -> Any:
+        """A `setting` of one number, which exporters write as a scalar or as a vector."""
+        return np.ravel(self.setting(name, index, default))[0].item()
+
     def emit(self, expr: relax.Expr) -> relax.Expr:
         """Binds `expr` to a variable, which has a shape and can be read several times."""
         expr = self.builder.normalize(expr)
-        return (
-            self.builder.emit(expr) if isinstance(expr, relax.Call | relax.TupleGetItem) else expr
-        )
+        if isinstance(expr, relax.Call | relax.TupleGetItem):
+            return self.builder.emit(expr)
+        return expr
 
     def ignore(self, *names: str | int) -> None:
         """Declares that these attributes, or inputs by position, cannot change the result."""

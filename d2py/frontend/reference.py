@@ -105,4 +105,5 @@ def _exact_sigmoid(x: str, y: str) -> list[onnx.NodeProto]:
 def summary(error: BaseException) -> str:
     """The line of another library's error that says what went wrong."""
     lines = str(error).strip().splitlines() or [repr(error)]
-    return lines[-1 if "TorchScript" in lines[0] else 0].partition(". Please ")[0].rstrip(".")
+    line = lines[-1] if "TorchScript" in lines[0] else lines[0]  # its errors begin with a trace
+    return line.partition(". Please ")[0].rstrip(".")

@@ -34,10 +34,15 @@ def dynamic_axis_error(name: str, declared: list[int | str]) -> InputError:
     )
 
 
+def fed_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller feeds. Older files list their weights as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    return [value for value in graph.input if value.name not in weights]
+
+
 def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
     """Gives every input a static shape, and forgets the shapes that followed from the old ones."""
-    weights = {tensor.name for tensor in graph.initializer}
-    inputs = [value for value in graph.input if value.name not in weights]
+    inputs = fed_inputs(graph)
     names = [value.name for value in inputs]
     if unknown := [name for name in shapes if name not in names]:
         raise InputError(f"The model has no input {unknown[0]!r}. In `shapes`, use {names}.")
@@ -59,7 +64,7 @@ def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
         elif not tensor.HasField("shape") or any(isinstance(size, str) for size in declared):
             raise dynamic_axis_error(value.name, declared)
-        elif len(declared) == 4 and declared[0] == 0:  # some tools write an open batch size so
+        elif len(declared) == 4 and declared[0] == 0:  # some tools write 0 for an open batch size
             raise dynamic_axis_error(value.name, ["batch", *declared[1:]])
     del graph.input[:], graph.value_info[:]
     graph.input.extend(inputs)

@@ -96,7 +96,7 @@ def _judge(
     halved = any(x.dtype == torch.float16 for x in [*inputs.values(), *module.parameters()])
     limit = QUANTIZED_LIMIT if quantized else HALF_LIMIT if halved else LIMIT
     wanted, nearby = by_name(run), None
-    for name in filter(got.__contains__, wanted):
+    for name in (known for known in wanted if known in got):
         snr = _snr(got[name], wanted[name], quantized)
         if snr >= limit:
             continue

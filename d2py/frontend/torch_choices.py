@@ -36,16 +36,16 @@ class SharedChoices(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        kind = name.rstrip("_")
+        kind, in_place = name.rstrip("_"), name.endswith("_")
         if _rounds(func, args, kwargs):
             position = 1 if func is aten.copy_.default else 0
             args = (*args[:position], self._shared(args[position]), *args[position + 1 :])
         elif kind in ("div", "floor_divide", "remainder") and args[0].is_floating_point():
-            if result := self._divide(kind, *args, **kwargs):
-                return args[0].copy_(*result) if name != kind else result[0]
+            if (result := self._divide(kind, *args, **kwargs)) is not None:
+                return args[0].copy_(result) if in_place else result
         elif kind in CHOICES and (kind not in ("max", "min") or len(func._schema.returns) == 2):
             first, *rest = map(self._shared, args)
-            args = (args[0].copy_(first) if name != kind else first, *rest)
+            args = (args[0].copy_(first) if in_place else first, *rest)
             self.ranked_nan |= kind in RANKINGS and bool(first.isnan().any())
             if func is aten.topk.default:
                 return _top_k(*args, **kwargs)
@@ -55,14 +55,14 @@ class SharedChoices(TorchDispatchMode):
                 )
         return func(*args, **kwargs)
 
-    def _divide(self, kind: str, a: torch.Tensor, b: Any, **options: Any) -> list[torch.Tensor]:
-        """A division that rounds, in the steps that ONNX takes. Empty for any other."""
+    def _divide(self, kind: str, a: torch.Tensor, b: Any, **options: Any) -> torch.Tensor | None:
+        """A division that rounds, in the steps that ONNX takes. None for any other."""
         mode = options.get("rounding_mode") if kind == "div" else "floor"
         if mode is None or "out" in options:
-            return []
+            return None
         quotient = self._shared(a / b)
         whole = quotient.floor() if mode == "floor" else quotient.trunc()
-        return [a - whole * b if kind == "remainder" else whole]
+        return a - whole * b if kind == "remainder" else whole
 
     def _shared(self, x: Any) -> Any:
         """The other engine's values for this operand, if it has any."""

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import onnx
 import torch
@@ -29,16 +28,16 @@ from d2py.frontend.torch_writes import loses_writes, tensors_in
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hides PyTorch's logs and warnings."""
-    disabled = logging.root.manager.disable
+    disabled, log = logging.root.manager.disable, torch._C._jit_onnx_log
     logging.disable()
+    # On a failure the tracer prints the whole graph, from C++, past Python's streams. PyTorch turns
+    # that log on for each export, whatever `verbose` says, so only replacing the function stops it.
+    torch._C._jit_onnx_log = lambda *_: None
     try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            redirect_stderr(io.StringIO()),
-            mock.patch.object(torch._C, "_jit_onnx_log"),  # prints the whole graph on a failure
-        ):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
+        torch._C._jit_onnx_log = log
         logging.disable(disabled)
 
 
@@ -87,10 +86,11 @@ def trace(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.Mod
     if loses_writes(copy_of(module), arguments(inputs)):
         raise UnsupportedError("it would lose a write in place, to memory that two tensors share")
     is_script = isinstance(module, torch.jit.ScriptModule)
+    file = io.BytesIO()
     torch.onnx.export(
         flattened(copy_of(module), arguments(inputs)) if is_script else copy_of(module),
         arguments(inputs),
-        file := io.BytesIO(),
+        file,
         input_names=list(inputs),
         output_names=outputs,
         opset_version=OPSET,
@@ -124,7 +124,8 @@ def capture(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.M
     model = exported.model_proto
     for node in model.graph.node:  # name each node after its module, as a trace does
         notes = {note.key: note.value for note in node.metadata_props}
-        paths = list(filter(None, literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]))
+        noted = literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))
+        paths = [path for path in noted[:-1] if path]  # the last is the node's own name
         scopes = paths[-1:] if isinstance(module, Program) else map(_last_name, paths)
         node.name = "/".join(["", *scopes, node.op_type])
     name_nodes(model.graph)

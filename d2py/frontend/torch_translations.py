@@ -117,9 +117,8 @@ def for_capture() -> dict[Any, Callable[..., Any]]:
             indices = op.Constant(value_ints=_windows(shape[axis], count).ravel().tolist())
             windows = op.Gather(x, op.Reshape(indices, [count, -1]), axis=axis)
             x = op.ReduceMax(windows, [axis + 1], keepdims=False)
-        return x, op.ConstantOfShape(
-            op.Shape(x)
-        )  # the check refuses a model that reads the indices
+        # The indices are zeros, and the check refuses a model that reads them.
+        return x, op.ConstantOfShape(op.Shape(x))
 
     return {
         aten.adaptive_max_pool2d.default: adaptive_max_pool,

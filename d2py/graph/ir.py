@@ -9,6 +9,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+MAX_ELEMENTS = 2**30  # in one tensor: tables of offsets are 32-bit, and padding adds to them
+
 
 def op_name(expr: relax.Expr) -> str:
     """The operator that `expr` calls, such as "nn.conv2d", or "" if it calls none."""

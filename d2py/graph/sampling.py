@@ -1,5 +1,6 @@
 """Which elements a permutation, a slice, a split, a pool or a nearest-neighbour resize reads."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,31 +39,52 @@ def pool_overhang(call: relax.Call) -> np.ndarray:
     return np.maximum((windows - 1) * ints(attrs.strides) + window - padded, 0)
 
 
+# The ways in which a nearest-neighbour resize picks the element at a position.
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.round,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+def axis_positions(convention: str, old: int, new: int, scale: float | None = None) -> np.ndarray:
+    """Where in the input each result of a resize lies, along one axis.
+
+    ONNX Runtime divides by the node's `scale`. TVM has none, and multiplies by `old / new`. The two
+    round differently in float32, which decides ties, so each is followed step for step.
+    """
+    x: Any = np.arange(new, dtype="float32")
+    gaps = max(new - 1, 1)
+    if scale is None:
+        step = np.float32(old) / np.float32(new)
+        starts, centres = x * step, (x + 0.5) * step
+        corners = x * (np.float32(old - 1) / np.float32(gaps))
+    else:
+        starts, centres = x / np.float32(scale), (x + 0.5) / np.float32(scale)
+        corners = x * (old - 1) / gaps
+        if convention == "half_pixel_symmetric":
+            return centres - 0.5 + old / 2 * (1 - new / (np.float32(scale) * old))
+    return {
+        "asymmetric": starts,
+        "half_pixel": centres - 0.5,
+        "pytorch_half_pixel": centres - 0.5 if new > 1 else starts,
+        "tf_half_pixel_for_nn": centres,
+        "align_corners": corners,
+    }[convention]
+
+
 def resize_positions(call: relax.Call) -> list[np.ndarray]:
     """Where each row, and each column, of a `resize2d` lies in its NCHW input."""
-    positions = []
-    for old, new in zip(shape_of(call.args[0])[2:], shape_of(call)[2:], strict=True):
-        # In float32, and step for step as TVM does it, so that ties fall on the same side.
-        x, scale = np.arange(new, dtype="float32"), np.float32(old) / np.float32(new)
-        position: Any = {
-            "asymmetric": x * scale,
-            "half_pixel": (x + 0.5) * scale - 0.5,
-            "pytorch_half_pixel": ((x + 0.5) * scale - 0.5) * (new > 1),
-            "tf_half_pixel_for_nn": (x + 0.5) * scale,
-            "align_corners": x * (np.float32(old - 1) / np.float32(max(new - 1, 1))),
-        }[call.attrs.coordinate_transformation_mode]
-        positions.append(position.clip(0, old - 1))
-    return positions
+    convention = call.attrs.coordinate_transformation_mode
+    sizes = zip(shape_of(call.args[0])[2:], shape_of(call)[2:], strict=True)
+    return [axis_positions(convention, old, new).clip(0, old - 1) for old, new in sizes]
 
 
 def nearest_indices(call: relax.Call) -> list[np.ndarray]:
     """The rows, and the columns, that a nearest-neighbour `resize2d` copies."""
     corners = call.attrs.coordinate_transformation_mode == "align_corners"
-    rounded = {
-        "floor": lambda x: np.floor(x + 1e-5),
-        "ceil": lambda x: np.ceil(x - 1e-5),
-        "round": np.round,
-        "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-        "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    }[call.attrs.rounding_method or ("round" if corners else "floor")]
-    return [rounded(position).astype("int64") for position in resize_positions(call)]  # type: ignore[operator]
+    method = call.attrs.rounding_method or ("round" if corners else "floor")
+    slack = {"floor": 1e-5, "ceil": -1e-5}.get(method, 0)  # TVM's, for nearly whole positions
+    return [ROUNDINGS[method](at + slack).astype("int64") for at in resize_positions(call)]

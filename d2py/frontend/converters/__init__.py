@@ -1,6 +1,6 @@
 """The converters from ONNX operators to Relax: TVM's own where they are right, and ours."""
 
-from d2py.frontend.converters import (
+from d2py.frontend.converters import (  # noqa: F401 - importing a module registers its converters
     arithmetic,
     layers,
     movement,
@@ -11,18 +11,4 @@ from d2py.frontend.converters import (
 )
 from d2py.frontend.converters.table import ADVICE, CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE, stock
 
-__all__ = [
-    "ADVICE",
-    "CONVERTERS",
-    "EXPANDED",
-    "FOLDED",
-    "OWN_SHAPE",
-    "arithmetic",
-    "layers",
-    "movement",
-    "quantized",
-    "recurrent",
-    "resize",
-    "stock",
-    "windows",
-]
+__all__ = ["ADVICE", "CONVERTERS", "EXPANDED", "FOLDED", "OWN_SHAPE", "stock"]

@@ -37,8 +37,7 @@ def _clip(node: Node) -> relax.Expr:
     dtype = dtype_of(x)
     is_fixed = not any(isinstance(bound, relax.Expr) for bound in node.inputs[1:])
     if is_fixed and dtype in ("float32", "uint8", "int8"):
-        low = np.ravel(node.setting("min", 1, -np.inf))[0].item()
-        high = np.ravel(node.setting("max", 2, np.inf))[0].item()
+        low, high = node.number("min", 1, -np.inf), node.number("max", 2, np.inf)
         if -np.inf < low <= high < np.inf:
             return op.clip(x, low, high)
     for index, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
@@ -58,12 +57,9 @@ def _equal(node: Node) -> relax.Expr:
 @converts("IsInf")
 def _is_infinite(node: Node) -> relax.Expr:
     x = node.tensor(0)
-    signs = [
-        sign
-        for sign, side in ((1, "positive"), (-1, "negative"))
-        if node.attribute(f"detect_{side}")
-    ]
-    found = [op.equal(x, const(sign * np.inf, dtype_of(x))) for sign in signs]
+    infinities = {"detect_positive": np.inf, "detect_negative": -np.inf}
+    wanted = [value for flag, value in infinities.items() if node.attribute(flag)]
+    found = [op.equal(x, const(value, dtype_of(x))) for value in wanted]
     return reduce(op.logical_or, found) if found else const(np.zeros(node.shape(0), bool))
 
 
@@ -78,7 +74,8 @@ def _remainder(node: Node) -> relax.Expr:
 
 @converts("OneHot")
 def _one_hot(node: Node) -> relax.Expr:
-    depth, (off, on) = int(np.ravel(node.setting("depth", 1))[0]), node.setting("values", 2)
+    depth = int(node.number("depth", 1))
+    off, on = node.setting("values", 2)
     axis, dtype = node.attribute("axis") % (len(node.shape(0)) + 1), computed_as(node.output_dtype)
     indices = op.expand_dims(astype(node.tensor(0), "int64"), axis)
     classes = np.arange(depth).reshape([-1] + [1] * (len(node.shape(0)) - axis))
@@ -134,7 +131,8 @@ def _reduce(node: Node) -> relax.Expr:
     if 0 in shape:
         node.refuse("a reduction of an empty tensor is not supported")
     if (node.attribute("noop_with_empty_axes") and not axes) or not shape:
-        x, axes, keepdims = op.reshape(x, (1, *shape)), [0], False  # it still squares, and so on
+        # Over a new axis of size 1, so that ReduceL1 and its like still change each element.
+        x, axes, keepdims = op.reshape(x, (1, *shape)), [0], False
     else:
         axes = sorted({axis % len(shape) for axis in axes or range(len(shape))})
     reduction = REDUCTIONS[node.proto.op_type]
@@ -147,15 +145,17 @@ def _reduce(node: Node) -> relax.Expr:
 
 @converts("CumSum")
 def _cumulative_sum(node: Node) -> relax.Expr:
-    x, axis = node.tensor(0), int(np.ravel(node.setting("axis", 1))[0]) % len(node.shape(0))
-    flip = (lambda t: op.flip(t, axis)) if node.attribute("reverse") else (lambda t: t)
-    return flip(op.cumsum(flip(x), axis, dtype_of(x), bool(node.attribute("exclusive"))))
+    x, axis = node.tensor(0), node.number("axis", 1) % len(node.shape(0))
+    dtype, exclusive = dtype_of(x), bool(node.attribute("exclusive"))
+    if node.attribute("reverse"):
+        return op.flip(op.cumsum(op.flip(x, axis), axis, dtype, exclusive), axis)
+    return op.cumsum(x, axis, dtype, exclusive)
 
 
 @converts("TopK")
 def _top_k(node: Node) -> relax.Expr:
     node.ignore("sorted")  # where any order will do, so will this one
-    k, axis = int(np.ravel(node.setting("k", 1))[0]), node.attribute("axis") % len(node.shape(0))
+    k, axis = node.number("k", 1), node.attribute("axis") % len(node.shape(0))
     if dtype_of(node.tensor(0)) not in ("float32", "float64", "int32", "int64"):
         node.refuse(f"the type {node.output_dtype} is not supported")
     return op.topk(node.tensor(0), k, axis, "both", bool(node.attribute("largest", 1)), "int64")

@@ -101,7 +101,8 @@ def _roi_align(node: Node) -> relax.Expr:
     x, boxes, photos = node.tensors()
     aligned = node.attribute("coordinate_transformation_mode") == "half_pixel"
     scale, dtype = node.attribute("spatial_scale"), dtype_of(boxes)
-    boxes = boxes - const(0.5 * aligned / scale, dtype)  # TVM's `aligned` does not shift them
+    shift = 0.5 / scale if aligned else 0  # TVM's `aligned` does not shift the boxes
+    boxes = boxes - const(shift, dtype)
     boxes = op.concat([op.astype(op.reshape(photos, (-1, 1)), dtype), boxes], 1)
     size = (node.attribute("output_height"), node.attribute("output_width"))
     return op.vision.roi_align(x, boxes, size, scale, node.attribute("sampling_ratio"), aligned)

@@ -120,7 +120,7 @@ def _split_to_sequence(node: Node) -> list[Value]:
 
 @converts("SequenceAt")
 def _sequence_at(node: Node) -> Value:
-    return node.value(0)[int(np.ravel(node.setting("position", 1))[0])]
+    return node.value(0)[node.number("position", 1)]
 
 
 @converts("SequenceConstruct")
@@ -142,7 +142,7 @@ def _slice(node: Node) -> Value:
     steps = node.setting("steps", 4, [1] * len(starts))
     kept = [range(size) for size in shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        endless = end in (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so, backwards too
+        endless = end in (2**31 - 1, 2**63 - 1)  # to ONNX Runtime, also with a negative step
         kept[axis] = kept[axis][max(start, -shape[axis]) : None if endless else end : step]
     if isinstance(x, np.ndarray):
         return x[np.ix_(*kept)]
@@ -154,7 +154,10 @@ def _slice(node: Node) -> Value:
             x = take(x, np.array(indices), axis)
         elif len(indices) < shape[axis]:
             forward.append((axis, indices.start, indices.stop, min(indices.step, shape[axis])))
-    return op.strided_slice(x, *map(list, zip(*forward, strict=True))) if forward else x
+    if not forward:
+        return x
+    axes, starts, ends, steps = map(list, zip(*forward, strict=True))
+    return op.strided_slice(x, axes, starts, ends, steps)
 
 
 @converts("Pad")
@@ -213,14 +216,14 @@ def scatter(
     x: relax.Expr, places: Value, updates: relax.Expr, reduction: str = "none"
 ) -> relax.Expr:
     """`x` with `updates` at `places`, which count through all of its elements."""
-    shape, flat = shape_of(x), [op.reshape(tensor, (-1,)) for tensor in (x, updates)]
+    shape, flat_x, flat_updates = shape_of(x), op.reshape(x, (-1,)), op.reshape(updates, (-1,))
     if isinstance(places, np.ndarray) and reduction == "none":  # as in `x[..., :2] = y`
         sources = np.arange(math.prod(shape))
         sources[places.ravel()] = sources.size + np.arange(places.size)
-        return op.reshape(take(op.concat(flat), sources, 0), shape)
-    how = reduction.replace("none", "update")
+        return op.reshape(take(op.concat([flat_x, flat_updates]), sources, 0), shape)
+    how = "update" if reduction == "none" else reduction
     places = op.reshape(as_tensor(places), (math.prod(shape_of(updates)),))
-    return op.reshape(op.scatter_elements(flat[0], places, flat[1], 0, how), shape)
+    return op.reshape(op.scatter_elements(flat_x, places, flat_updates, 0, how), shape)
 
 
 @converts("Scatter", "ScatterElements", "ScatterND")

@@ -4,7 +4,6 @@
 """
 
 import math
-from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -15,33 +14,15 @@ from d2py.frontend.converters.movement import take
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node
 from d2py.graph.ir import along, const, dtype_of
-
-ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-}
+from d2py.graph.sampling import ROUNDINGS, axis_positions
 
 
-def _positions(
-    convention: str, old: int, new: int, scale: float, roi: tuple[float, ...] = (0, 1)
-) -> np.ndarray:
-    """Where in the input each result lies. In fp32, so that ties fall as in ONNX Runtime."""
-    x, factor = np.arange(new, dtype="float32"), np.float32(scale)
-    start, end = np.float32(roi[0]), np.float32(roi[1])
-    centred = (x + 0.5) / factor - 0.5
-    return {
-        "half_pixel": centred,
-        "half_pixel_symmetric": centred + old / 2 * (1 - new / (factor * old)),
-        "pytorch_half_pixel": centred * (new > 1),
-        "asymmetric": x / factor,
-        "tf_half_pixel_for_nn": (x + 0.5) / factor,
-        "align_corners": x * (old - 1) / max(new - 1, 1),
-        "tf_crop_and_resize": start * (old - 1) + x * (end - start) * (old - 1) / max(new - 1, 1)
-        if new > 1
-        else x + (start + end) / 2 * (old - 1),
-    }[convention]
+def _crop_positions(old: int, new: int, region: tuple[float, ...]) -> np.ndarray:
+    """Under "tf_crop_and_resize" the results span a region, given in shares of the axis."""
+    x, (start, end) = np.arange(new, dtype="float32"), np.array(region, "float32")
+    if new == 1:
+        return x + (start + end) / 2 * (old - 1)
+    return start * (old - 1) + x * (end - start) * (old - 1) / (new - 1)
 
 
 def _sizes_and_scales(node: Node, axes: list[int]) -> tuple[list[int], list[float]]:
@@ -49,9 +30,8 @@ def _sizes_and_scales(node: Node, axes: list[int]) -> tuple[list[int], list[floa
     scales, sizes = node.setting("scales", 1 if node.opset < 11 else 2), node.setting("sizes", 3)
     policy = node.attribute("keep_aspect_ratio_policy", "stretch")
     if not sizes:
-        return [
-            int(np.float32(s) * np.float32(n)) for s, n in zip(scales, old, strict=True)
-        ], scales
+        sizes = [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, old, strict=True)]
+        return sizes, scales
     scales = [size / n for size, n in zip(sizes, old, strict=True)]
     if policy == "stretch":
         return sizes, scales
@@ -68,11 +48,11 @@ def _taps(node: Node, at: np.ndarray, old: int, scale: float) -> tuple[np.ndarra
     d = np.abs(indices - at[:, None]) * shrink
     if cubic:
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        weights = np.where(d <= 1, near, far * (d < 2))
+        weights = np.where(d <= 1, near, np.where(d < 2, far, 0))
     else:
         weights = (1 - d).clip(min=0)
     if node.attribute("exclude_outside"):
-        weights = weights * ((indices >= 0) & (indices < old))
+        weights = np.where((indices >= 0) & (indices < old), weights, 0)
     total = weights.sum(axis=1, keepdims=True)
     return indices.clip(0, old - 1), weights / np.where(total == 0, 1, total)
 
@@ -93,7 +73,7 @@ def _as_resize2d(node: Node, positions: dict[int, np.ndarray]) -> relax.Expr | N
         corners = ["align_corners"] if min(size) > 1 else []
         for convention in ("half_pixel", "asymmetric", *corners):
             if all(
-                np.allclose(at, _positions(convention, old, len(at), len(at) / old), 1e-7, 1e-6)
+                np.allclose(at, axis_positions(convention, old, len(at), len(at) / old), 1e-7, 1e-6)
                 for old, at in axes
             ):
                 return op.image.resize2d(x, size, None, "NCHW", "linear", convention)
@@ -123,9 +103,11 @@ def _resize(node: Node) -> relax.Expr:
         old = shape[axis]
         if scale == 1 and tuple(region) == (0, 1):
             continue
-        at = _positions(convention, old, new, scale, tuple(region))
         if crops:
+            at = _crop_positions(old, new, region)
             outside = outside | ((at < 0) | (at > old - 1)).reshape(along(axis, len(shape)))
+        else:
+            at = axis_positions(convention, old, new, scale)
         if mode == "nearest":  # before opset 11, the direction decided how to round
             at = ROUNDINGS[rounding or ("ceil" if scale < 1 else "floor")](at).clip(0, old - 1)
         positions[axis] = at

@@ -12,6 +12,12 @@ from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node, as_tensor
 from d2py.graph.ir import const, dtype_of
 
+# By the number of spatial axes.
+CONV = {1: op.nn.conv1d, 2: op.nn.conv2d, 3: op.nn.conv3d}
+CONV_TRANSPOSE = {1: op.nn.conv1d_transpose, 2: op.nn.conv2d_transpose, 3: op.nn.conv3d_transpose}
+MAX_POOL = {1: op.nn.max_pool1d, 2: op.nn.max_pool2d, 3: op.nn.max_pool3d}
+AVERAGE_POOL = {1: op.nn.avg_pool1d, 2: op.nn.avg_pool2d, 3: op.nn.avg_pool3d}
+
 
 @dataclass
 class Window:
@@ -82,7 +88,7 @@ def _conv(node: Node) -> relax.Expr:
     window = Window.of(node, node.shape(1)[2:])
     if np.any(window.size + window.before + window.after < window.reach):
         node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
-    conv, groups = getattr(op.nn, f"conv{len(window.size)}d"), node.attribute("group")
+    conv, groups = CONV[len(window.size)], node.attribute("group")
     return _add_bias(node, conv(node.tensor(0), node.tensor(1), groups=groups, **window.options()))
 
 
@@ -100,7 +106,7 @@ def _conv_transpose(node: Node) -> relax.Expr:
     beyond = (extra - window.after).clip(min=0)
     window.after = (window.after - extra).clip(min=0)
     inside = np.minimum(beyond, window.strides - 1)
-    y = getattr(op.nn, f"conv{rank}d_transpose")(
+    y = CONV_TRANSPOSE[rank](
         node.tensor(0),
         node.tensor(1),
         output_padding=inside.tolist(),
@@ -120,7 +126,7 @@ def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
     if node.attribute("ceil_mode"):
         # One more window may hang over the end, provided that it starts inside the input.
         counts = np.ceil(steps).astype(int) + 1
-        counts -= (counts - 1) * window.strides >= window.before + window.size
+        counts[(counts - 1) * window.strides >= window.before + window.size] -= 1
     if counts.min() < 1:
         node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
     overhang = ((counts - 1) * window.strides + window.reach - window.before - padded_end).clip(
@@ -130,9 +136,9 @@ def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
 
     if node.proto.op_type == "MaxPool":
         node.ignore("storage_order")  # of the indices
-        y = getattr(op.nn, f"max_pool{len(kernel)}d")(x, kernel, **window.options())
+        y = MAX_POOL[len(kernel)](x, kernel, **window.options())
         return (y, _peak_indices(node, window, counts)) if any(node.proto.output[1:]) else y
-    average = getattr(op.nn, f"avg_pool{len(kernel)}d")
+    average = AVERAGE_POOL[len(kernel)]
     if node.proto.op_type == "LpPool":
         p = node.attribute("p")
         powers = op.power(op.abs(x), const(p, dtype))
