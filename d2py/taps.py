@@ -15,20 +15,17 @@ from tvm import relax
 from d2py.cpu import build
 from d2py.errors import UnsupportedError
 from d2py.frontend.reference import choice_inputs, run_onnx, summary
-from d2py.graph.ir import Dataflow, const, dtype_of, op_name
+from d2py.graph.ir import Dataflow, const, dtype_of, op_name, with_operands
 from d2py.graph.names import input_names, layer_names, layers, with_names
+from d2py.graph.operators import COMPARISONS, Kind, named_for
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.scales import with_operands
 
 Tap = tuple[str, int]  # a layer of the source, and which of its results
 Feeds = Mapping[str, np.ndarray]
 Run = tuple[dict[Tap, np.ndarray], list[np.ndarray]]  # the tapped values, and the outputs
 
 # Relax's names for the operators that choose; `reference.CHOICES` has ONNX's.
-CHOICES = {
-    *("argmax", "argmin", "argsort", "topk", "ceil", "floor", "round", "sign"),
-    *("equal", "not_equal", "greater", "greater_equal", "less", "less_equal"),
-}
+CHOICES = {*named_for(Kind.CHOICE), *COMPARISONS, "not_equal", "ceil", "floor", "round", "sign"}
 
 
 def find_taps(mod: tvm.IRModule) -> dict[Tap, relax.Var]:

@@ -29,6 +29,7 @@ ORDER = [
     "runtime",
     "graph",
     "frontend",
+    "lower",
     "cpu",
     "quant",
     "accel",
@@ -78,6 +79,12 @@ def test_imports_point_one_way():
         for path in SOURCES
     }
     assert not {path: parts for path, parts in found.items() if parts}
+
+
+@pytest.mark.parametrize("part", ["quant", "lower"])
+def test_the_quantizer_and_the_shared_steps_import_no_back_end(part):
+    names = [name for path in ROOT.glob(f"d2py/{part}/*.py") for name in imports(path.read_text())]
+    assert names and not [name for name in names if name.startswith(("d2py.cpu", "d2py.build"))]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from d2py.accel.patterns import ARITHMETIC, is_integer
+from d2py.accel.patterns import RESCALING, is_integer
 from d2py.accel.simulator import Instruction, Program
 from d2py.errors import InputError, UnsupportedError
 from d2py.graph.ir import (
@@ -26,7 +26,8 @@ from d2py.graph.ir import (
 from d2py.graph.names import layer_name
 from d2py.graph.patterns import channel_axis
 from d2py.graph.regions import inline_regions, regions
-from d2py.graph.sampling import nearest_indices, permutation, pool_overhang, slices, split_sizes
+from d2py.graph.sampling import nearest_indices, permutation, slices, split_sizes
+from d2py.graph.windows import covering_window, window_of
 
 DRIVER = "d2py.simulator.run"
 
@@ -146,14 +147,15 @@ class _Compiler:
 
         match op:
             case "nn.conv2d" if channel_axis(call) == 1:
-                sources = self.pad(x, ints(attrs.padding), 0), self.name(tensors[1])
-                window = {"strides": ints(attrs.strides), "dilation": ints(attrs.dilation)}
-                return self.emit(dtype, "conv", *sources, **window, groups=attrs.groups)
+                window = window_of(call)
+                sources = self.pad(x, window.padding, 0), self.name(tensors[1])
+                steps = {"strides": window.strides, "dilation": window.dilation}
+                return self.emit(dtype, "conv", *sources, **steps, groups=attrs.groups)
             case "nn.max_pool2d" if attrs.layout == "NCHW":
-                window = {"strides": ints(attrs.strides), "dilation": ints(attrs.dilation)}
-                sides = np.add(ints(attrs.padding), (0, 0, *pool_overhang(call))).tolist()
-                padded = self.pad(x, sides, int(np.iinfo(dtype).min))
-                return self.emit(dtype, "max_pool", padded, size=ints(attrs.pool_size), **window)
+                window = covering_window(call)
+                padded = self.pad(x, window.padding, int(np.iinfo(dtype).min))
+                steps = {"strides": window.strides, "dilation": window.dilation}
+                return self.emit(dtype, "max_pool", padded, size=window.size, **steps)
             case "image.resize2d" if (attrs.method, attrs.layout) == ("nearest_neighbor", "NCHW"):
                 rows, columns = map(self.constant, nearest_indices(call))
                 taller = self.emit(dtype, "take", self.name(x), rows, axis=2)
@@ -180,7 +182,7 @@ class _Compiler:
                 return emit(op, shape=shape_of(call))
             case "permute_dims":
                 return emit(op, axes=permutation(call))
-        return emit(op) if op in ("matmul", *ARITHMETIC.split()) else None
+        return emit(op) if op in ("matmul", *RESCALING.split()) else None
 
 
 register("vta_special")

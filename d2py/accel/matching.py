@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import tvm
 from tvm import relax
 
-from d2py.accel.patterns import ARITHMETIC, Pattern, is_integer
+from d2py.accel.patterns import RESCALING, Pattern, is_integer
 from d2py.graph.ir import Dataflow, dtype_of, op_name, operands
 
 
@@ -117,7 +117,7 @@ class Matcher:
             latest = {
                 var
                 for var in (near & self._free) - grown
-                if self._is(var, *ARITHMETIC.split())
+                if self._is(var, *RESCALING.split())
                 and all(map(is_integer, [var, *self._reads([var])]))
             }
             grown |= latest

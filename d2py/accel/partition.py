@@ -20,7 +20,7 @@ from d2py.graph.ir import bindings, multiply_adds, op_name
 from d2py.graph.names import layer_name
 from d2py.graph.optimize import optimize
 from d2py.graph.regions import PARTITIONED_BY, PARTITIONERS, STAYED, inline_regions
-from d2py.graph.rewrite import Rewriter
+from d2py.graph.rewrite import Block, Rewriter
 
 
 def partition(
@@ -169,12 +169,12 @@ class _Writer:
         for var, param in zip(group.inputs, params, strict=True):
             rewriter.replace(var, param)
         builder.begin_scope(params)
-        (builder._begin_dataflow_block if dataflow else builder._begin_binding_block)()
-        body()
-        results = [rewriter.new(var) for var in group.outputs]
-        result = results[0] if len(results) == 1 else relax.Tuple(results)
-        result = builder.emit_output(result) if dataflow else result
-        sequence = builder.normalize(relax.SeqExpr([builder._end_block()], result))
+        with Block(builder, dataflow) as block:
+            body()
+            results = [rewriter.new(var) for var in group.outputs]
+            result = results[0] if len(results) == 1 else relax.Tuple(results)
+            result = builder.emit_output(result) if dataflow else result
+        sequence = block.returning(result)
         builder.end_scope()
         for var, meaning in outside.items():
             rewriter.replace(var, meaning)

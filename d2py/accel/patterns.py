@@ -9,7 +9,9 @@ from tvm import relax
 from tvm.relax.dpl import DFPattern, is_const, is_op, reject, wildcard
 
 from d2py.graph.ir import dtype_of, operands, shape_of
-from d2py.graph.patterns import ACTIVATIONS
+from d2py.graph.operators import Kind, named_for
+
+ACTIVATIONS = " ".join(named_for(Kind.ACTIVATION))
 
 
 class Pattern(NamedTuple):
@@ -47,7 +49,7 @@ def _hardswish(x: DFPattern) -> DFPattern:
 
 
 def _activated(x: DFPattern) -> DFPattern:
-    y = _hardswish(x) | _ramp(x) | call(" ".join(sorted(ACTIVATIONS)), x) | x
+    y = _hardswish(x) | _ramp(x) | call(ACTIVATIONS, x) | x
     centred = _biased(y)  # the quantizer may shift and scale each channel before it rounds
     return call("quantize", call("multiply", centred, is_const()) | centred) | y
 
@@ -90,7 +92,7 @@ PATTERNS = (
     Pattern("multiply_add", _activated(call("add", _product(), wildcard()))),
     Pattern("add", _activated(call("add"))),
     Pattern("multiply", _product()),
-    Pattern("activation", call(" ".join(sorted(ACTIVATIONS)))),
+    Pattern("activation", call(ACTIVATIONS)),
     Pattern("concat", call("concat")),
     Pattern("split", call("split strided_slice")),
     Pattern("resize", call("image.resize2d")),
@@ -98,7 +100,7 @@ PATTERNS = (
 )
 
 #: What the integer-only form spells biases, activations and requantization with.
-ARITHMETIC = "astype add subtract multiply floor_divide right_shift clip maximum minimum take"
+RESCALING = "astype add subtract multiply floor_divide right_shift clip maximum minimum take"
 
 #: For integer-only modules: what the simulator runs.
 INTEGER_PATTERNS = tuple(
@@ -113,6 +115,6 @@ INTEGER_PATTERNS = tuple(
         "split": call("split strided_slice"),
         "resize": call("image.resize2d"),
         "reshape": call("reshape permute_dims nn.pad"),
-        "rescale": call(ARITHMETIC),
+        "rescale": call(RESCALING),
     }.items()
 )

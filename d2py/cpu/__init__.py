@@ -1,6 +1,18 @@
-"""The CPU back end: Relax passes, and TIR kernels generated from Python."""
+"""The CPU back end: TIR kernels generated from Python."""
 
-from d2py.cpu.build import build, lower, plan
+from d2py.cpu.build import build, build_optimized, lower, plan
 from d2py.cpu.isa import INSTRUCTION_SETS, instruction_set
+from d2py.cpu.kernels.winograd_int8 import NARROWING
+from d2py.graph.operators import is_elementwise
+from d2py.graph.policy import Policy
 
-__all__ = ["INSTRUCTION_SETS", "build", "instruction_set", "lower", "plan"]
+POLICY = Policy(
+    build_optimized,
+    fuses=is_elementwise,
+    zero_points=True,
+    channel_scales=True,
+    has_floats=True,
+    narrowing=NARROWING,
+)
+
+__all__ = ["INSTRUCTION_SETS", "POLICY", "build", "instruction_set", "lower", "plan"]

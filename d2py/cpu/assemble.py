@@ -4,11 +4,11 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from d2py.cpu.arena import plan_arena
 from d2py.cpu.schedule import Schedule
-from d2py.cpu.views import Storage
 from d2py.graph.ir import const, operands
-from d2py.graph.rewrite import Rewriter
+from d2py.graph.rewrite import Block, Rewriter
+from d2py.lower.arena import plan_arena
+from d2py.lower.views import Storage
 
 
 def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[tuple[str, str]]]:
@@ -34,29 +34,29 @@ def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[
         return tensors[storage]
 
     builder.begin_scope(params)
-    builder._begin_binding_block()
-    # Each call takes its own arena from TVM's pool, so callers in different threads never meet.
-    arena = allocate(Storage((arena_bytes,), "uint8"), "arena")
-    for step in schedule.steps:
-        if isinstance(step.code, relax.Var):
-            line = schedule.flow.value(step.code)
-            for var in operands(line):
-                if var in schedule.tensors:
-                    renaming.replace(var, tensor(schedule.tensors[var]))
-            result = builder.emit(renaming.new(line))
-            renaming.replace(step.code, result)
-            if step.code in schedule.tensors:
-                tensors[schedule.tensors[step.code]] = result
-            continue
-        key = tvm_ffi.StructuralKey(step.code)  # layers that differ only in weights share code
-        if key not in kernels:
-            name = f"{step.kernel}_{len(kernels)}"
-            kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
-        builder.emit(relax.Call(kernels[key], [arena, *map(tensor, step.storages)]), "_")
-        calls.append((step.layer, kernels[key].name_hint))
-    results = [tensor(storage) for _, storage in sorted(schedule.outputs.items())]
-    outputs = builder.emit(relax.Tuple(results))
-    body = builder.normalize(relax.SeqExpr([builder._end_block()], outputs))
+    with Block(builder, dataflow=False) as block:
+        # Each call takes its own arena from TVM's pool, so callers in different threads never meet.
+        arena = allocate(Storage((arena_bytes,), "uint8"), "arena")
+        for step in schedule.steps:
+            if isinstance(step.code, relax.Var):
+                line = schedule.flow.value(step.code)
+                for var in operands(line):
+                    if var in schedule.tensors:
+                        renaming.replace(var, tensor(schedule.tensors[var]))
+                result = builder.emit(renaming.new(line))
+                renaming.replace(step.code, result)
+                if step.code in schedule.tensors:
+                    tensors[schedule.tensors[step.code]] = result
+                continue
+            key = tvm_ffi.StructuralKey(step.code)  # layers that differ only in weights share code
+            if key not in kernels:
+                name = f"{step.kernel}_{len(kernels)}"
+                kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
+            builder.emit(relax.Call(kernels[key], [arena, *map(tensor, step.storages)]), "_")
+            calls.append((step.layer, kernels[key].name_hint))
+        results = [tensor(storage) for _, storage in sorted(schedule.outputs.items())]
+        outputs = builder.emit(relax.Tuple(results))
+    body = block.returning(outputs)
     builder.end_scope()
     main = relax.Function(params, body, is_pure=False, attrs=mod["main"].attrs)
     builder.update_func(mod.get_global_var("main"), main.with_attr("global_symbol", "main"))

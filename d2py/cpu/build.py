@@ -6,20 +6,17 @@ from collections.abc import Collection, Sequence
 import tvm
 from tvm import relax
 
-from d2py.cpu import integer
 from d2py.cpu.assemble import assemble
 from d2py.cpu.codegen import compile_module
-from d2py.cpu.decompose import decompose
+from d2py.cpu.generators import generate
 from d2py.cpu.isa import Target, instruction_set
-from d2py.cpu.moves import rejoin_slices
 from d2py.cpu.schedule import Schedule, Step
 from d2py.errors import InputError, UnsupportedError
 from d2py.graph import input_names, layer_name, optimize, output_names
 from d2py.graph.checks import check_module
-from d2py.graph.constants import fold_constant
 from d2py.graph.ir import MAX_ELEMENTS, bindings, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
-from d2py.graph.rewrite import rewrite
+from d2py.lower import simplify
 from d2py.runtime import Model, TensorSpec
 from d2py.runtime.threads import check_threads
 from d2py.utils.cores import default_threads
@@ -38,6 +35,13 @@ def build(
     within the CPU quota. `without` switches off any of "fusion", "placement" and "winograd", to
     measure what they gain. Taught in :doc:`/doc/kernels/network`.
     """
+    return build_optimized(_optimized(mod), target, threads, without)
+
+
+def build_optimized(
+    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+) -> Model:
+    """The rest of `build`, for a module that `optimize` has been over."""
     mod, schedule = _schedule(mod, target, threads, without)
     kernels, calls = assemble(mod, schedule)
     inputs = _specs(input_names(mod), mod["main"].params)
@@ -53,7 +57,7 @@ def lower(
 
     Taught in :doc:`/doc/kernels/network`.
     """
-    return assemble(*_schedule(mod, target, threads, without))[0]
+    return assemble(*_schedule(_optimized(mod), target, threads, without))[0]
 
 
 def plan(
@@ -61,8 +65,14 @@ def plan(
 ) -> list[Step]:
     """The steps that the built model takes, each with its layer, kernel, operators, multiply-adds
     and bytes. Taught in :doc:`/doc/graph/fusion-layout`."""
-    steps = _schedule(mod, target, threads, without)[1].steps
+    steps = _schedule(_optimized(mod), target, threads, without)[1].steps
     return [step for step in steps if step.operators or step.kernel != "generic"]
+
+
+def _optimized(mod: tvm.IRModule) -> tvm.IRModule:
+    check_module(mod)
+    _check_sizes(mod)
+    return optimize(inline_regions(mod))
 
 
 def _schedule(
@@ -70,14 +80,10 @@ def _schedule(
 ) -> tuple[tvm.IRModule, Schedule]:
     isa = instruction_set(target)
     check_threads(threads)
-    check_module(mod)
-    _check_sizes(mod)
     if not set(without) <= set(OPTIONAL):
         raise InputError(f"`without` is {without!r}. Pass a list of names from {OPTIONAL}.")
-    mod = rewrite(optimize(inline_regions(mod)), decompose)
-    mod = rewrite(mod, *integer.RULES)
-    mod = rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
-    return mod, Schedule(mod["main"], isa, threads or default_threads(), without)
+    mod = simplify(mod)
+    return mod, generate(mod["main"], isa, threads or default_threads(), without)
 
 
 def _specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> list[TensorSpec]:

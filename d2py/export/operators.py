@@ -1,4 +1,4 @@
-"""The operator table: each Relax operator, as the PyTorch code that computes it."""
+"""The PyTorch code for each Relax operator that has no function of its own in PyTorch."""
 
 import math
 import operator
@@ -12,15 +12,17 @@ from torch import nn
 
 from d2py.export import quantized
 from d2py.export.tracer import Tracer
+from d2py.graph import operators
 from d2py.graph.ir import along, array_of, ints, is_constant, op_name, shape_of
-from d2py.graph.patterns import CONVOLUTIONS, channel_axis, hardswish_input
+from d2py.graph.operators import CONVOLUTIONS, Operator
+from d2py.graph.patterns import channel_axis, hardswish_input
 from d2py.graph.sampling import (
     nearest_indices,
-    pool_overhang,
     resize_positions,
     slices,
     split_sizes,
 )
+from d2py.graph.windows import covering_window, window_of
 
 Row = Callable[[Tracer], Any]
 
@@ -30,9 +32,15 @@ CONV = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 CONV_TRANSPOSE = {1: F.conv_transpose1d, 2: F.conv_transpose2d, 3: F.conv_transpose3d}
 
 
-def simple(function: Callable[..., Any]) -> Row:
-    """The row of an operator without attributes, whose arguments go to `function` as they are."""
-    return lambda op: function(*map(op.value, op.call.args))
+def _by_name(name: str, row: Operator) -> Row:
+    """The code for an operator whose row names a PyTorch function."""
+    function = getattr(torch, name, None) or getattr(F, name)
+
+    def call(op: Tracer) -> Any:
+        settings = [getattr(op.attrs, attribute) for attribute in row.attributes]
+        return function(*map(op.value, op.call.args), *settings)
+
+    return call
 
 
 def first(function: Callable[[Tracer, Any], Any]) -> Row:
@@ -53,9 +61,9 @@ def _pad(x: Any, before: Any, after: Any, **options: Any) -> Any:
 def _convolution(op: Tracer, x: Any) -> Any:
     op.require(channel_axis(op.call) == 1, "in a layout that is not channels-first")
     op.require(op.dtype.is_floating_point, "on integers (quantize with integer_only=False)")
-    rank, padding = len(op.shape) - 2, ints(op.attrs.padding)
-    before, after, weight, bias = padding[:rank], padding[rank:], op.call.args[1], op.take_bias()
-    stride, dilation, groups = ints(op.attrs.strides), ints(op.attrs.dilation), op.attrs.groups
+    rank, window = len(op.shape) - 2, window_of(op.call)
+    before, after, weight, bias = window.before, window.after, op.call.args[1], op.take_bias()
+    stride, dilation, groups = window.strides, window.dilation, op.attrs.groups
     transposed = op_name(op.call).endswith("transpose")
     if before != after and not transposed:
         x, before = _pad(x, before, after), (0,) * rank
@@ -89,10 +97,10 @@ def _pool(op: Tracer, x: Any) -> Any:
     pool = getattr(F, name)
     if name.startswith("adaptive"):
         return pool(x, op.shape[2:])
-    size, stride, dilation = ints(attrs.pool_size), ints(attrs.strides), ints(attrs.dilation)
-    before, after = ints(attrs.padding)[:rank], ints(attrs.padding)[rank:]
-    extents = shape_of(op.call.args[0])[2:]
-    beyond = pool_overhang(op.call)
+    window = window_of(op.call)
+    size, stride, dilation = window.size, window.strides, window.dilation
+    before, after = window.before, window.after
+    beyond = np.subtract(covering_window(op.call).after, after)
     native = before == after and not beyond.any() and all(2 * np.array(before) <= size)
     if name.startswith("max"):
         if native:
@@ -102,7 +110,9 @@ def _pool(op: Tracer, x: Any) -> Any:
     op.require(set(dilation) == {1}, "with dilation")
     if native:
         return pool(x, size, stride, before, False, bool(attrs.count_include_pad))
-    counted = _pad(torch.ones(1, 1, *extents), before, after, value=float(attrs.count_include_pad))
+    counted = _pad(
+        torch.ones(1, 1, *window.extent), before, after, value=float(attrs.count_include_pad)
+    )
     share = pool(_pad(counted, (0,) * rank, beyond.tolist()), size, stride).numpy()
     means = pool(_pad(x, before, (after + beyond).tolist()), size, stride)
     return means / op.member(share, "share")
@@ -241,11 +251,6 @@ def _index_of(function: Callable[..., Any]) -> Row:
     return first(lambda op, x: function(x, op.attrs.axis, bool(op.attrs.keepdims)).to(op.dtype))
 
 
-SAME_NAME = (
-    *("abs", "ceil", "cos", "erf", "exp", "floor", "log", "round", "rsqrt", "sigmoid", "sign"),
-    *("sin", "sqrt", "square", "tanh", "atan", "maximum", "minimum", "where", "isnan"),
-    *("isinf", "zeros_like", "logical_and", "logical_not", "logical_or", "logical_xor"),
-)
 INFIX = {
     **{"add": "add", "subtract": "sub", "power": "pow", "floor_divide": "floordiv"},
     **{"floor_mod": "mod", "equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le"},
@@ -254,7 +259,7 @@ INFIX = {
 POOLS = [f"nn.{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg") for n in (1, 2, 3)]
 
 OPERATORS: dict[str, Row] = {
-    **{name: simple(getattr(torch, name)) for name in SAME_NAME},
+    **{name: _by_name(row.torch, row) for name, row in operators.OPERATORS.items() if row.torch},
     **{name: _infix(getattr(operator, python)) for name, python in INFIX.items()},
     **dict.fromkeys(CONVOLUTIONS, first(_convolution)),
     **dict.fromkeys(POOLS, first(_pool)),
@@ -262,20 +267,11 @@ OPERATORS: dict[str, Row] = {
     "einsum": first(lambda op, parts: torch.einsum(str(op.attrs.subscripts), *parts)),
     "multiply": _multiply,
     "divide": _divide,
-    "mod": simple(torch.fmod),
-    "negative": simple(operator.neg),
-    "clip": simple(torch.clamp),
     "astype": first(lambda op, x: x.to(op.dtype)),
     "quantize": quantized.fake_quantize,
     "dequantize": quantized.fake_dequantize,
     # Activations and normalizations
-    "nn.relu": simple(torch.relu),
-    "nn.silu": simple(F.silu),
-    "nn.gelu": simple(F.gelu),
-    "nn.selu": simple(torch.selu),
-    "nn.gelu_tanh": simple(lambda x: F.gelu(x, approximate="tanh")),
-    "nn.leakyrelu": first(lambda op, x: F.leaky_relu(x, op.attrs.alpha)),
-    "nn.softplus": first(lambda op, x: F.softplus(x, op.attrs.beta, op.attrs.threshold)),
+    "nn.gelu_tanh": first(lambda _, x: F.gelu(x, approximate="tanh")),
     "nn.prelu": first(_prelu),
     "nn.softmax": first(lambda op, x: x.softmax(op.attrs.axis)),
     "nn.log_softmax": first(lambda op, x: x.log_softmax(op.attrs.axis)),
@@ -306,7 +302,6 @@ OPERATORS: dict[str, Row] = {
     "take": first(_take),
     "gather_elements": first(lambda op, x: x.gather(op.attrs.axis, op.operand(1).long())),
     "nn.pad": first(_padding),
-    "nn.pixel_shuffle": first(lambda op, x: F.pixel_shuffle(x, op.attrs.upscale_factor)),
     "image.resize2d": first(_resize),
     "image.grid_sample": first(_grid_sample),
 }

@@ -7,15 +7,21 @@ import torch
 from tvm import relax
 
 from d2py.export.tracer import Tracer
-from d2py.graph.constants import dequantized
-from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name
+from d2py.graph.ir import along, dtype_of, is_constant, op_name
+from d2py.graph.pairs import dequantized, grid_of, integer_type
 
 
 def _grid(op: Tracer, call: relax.Call) -> tuple[np.ndarray, np.ndarray, int]:
-    """The scale and zero point, both scalars or both vectors, and the axis of the vectors."""
-    op.require(all(map(is_constant, call.args[1:])), "with a scale or zero point that is computed")
-    scale, zero = np.broadcast_arrays(*(array_of(arg).squeeze() for arg in call.args[1:]))
-    return scale.astype("float32"), zero.astype("int32"), call.attrs.axis % max(call.ty.ndim, 1)
+    """The grid as PyTorch and ONNX want it: two scalars, or two vectors and their axis."""
+    grid = grid_of(call)
+    op.require(grid is not None, "with a scale or zero point that is computed")
+    assert grid is not None
+    grid = grid.spelled_out()
+    return (
+        grid.scale.squeeze().astype("float32"),
+        grid.zero_point.squeeze().astype("int32"),
+        grid.axis,
+    )
 
 
 def _along(op: Tracer, values: np.ndarray, axis: int, role: str) -> Any:
@@ -85,10 +91,7 @@ def onnx_node(*arguments: Any) -> torch.Tensor:
 def linear_node(op: Tracer) -> Any:
     """ONNX's QuantizeLinear or DequantizeLinear."""
     scale, zero, axis = _grid(op, op.call)
-    data = op.call.args[0]
-    if op_name(op.call) == "quantize":
-        kind, zero = "QuantizeLinear", zero.astype(dtype_of(op.call))
-    else:
-        kind, zero = "DequantizeLinear", zero.astype(dtype_of(data))
+    data, zero = op.call.args[0], zero.astype(integer_type(op.call))
+    kind = "QuantizeLinear" if op_name(op.call) == "quantize" else "DequantizeLinear"
     tensors = op.value(data), op.member(scale, "scale"), op.member(zero, "zero_point")
     return op.create_proxy("call_function", onnx_node, (*tensors, kind, axis), {})

@@ -25,6 +25,7 @@ from d2py.frontend.sources import opset_of
 from d2py.frontend.tidy import reads
 from d2py.graph.ir import MAX_ELEMENTS, dtype_of, shape_of
 from d2py.graph.names import named, with_names
+from d2py.graph.rewrite import Block
 
 
 def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) -> tvm.IRModule:
@@ -221,12 +222,10 @@ class _Importer:
     @contextmanager
     def _layer(self, *names: str) -> Iterator[None]:
         """Collects what is emitted, by whichever converter, as the lines of one layer."""
-        self.builder._begin_dataflow_block()
-        try:
+        with Block(self.builder) as block:
             yield
-        finally:
-            for binding in self.builder._end_block().bindings:
-                self.lines[binding.var] = (binding.value, list(names))
+        for binding in block.lines.bindings:
+            self.lines[binding.var] = (binding.value, list(names))
 
     def _define_result(
         self, name: str, value: Value, expected: onnx.TypeProto | None, shape: tuple | None

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.polynomial import Polynomial
 from tvm import relax
 
-from d2py.graph.ir import const, dtype_of, op_name, shape_of
-from d2py.graph.patterns import bias_of, scalar
+from d2py.graph.ir import const, dtype_of, op_name, scalar, shape_of
+from d2py.graph.patterns import bias_of
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.scales import as_affine
 

@@ -1,5 +1,6 @@
 """Rules that drop what inference does not need, and pick one of several equal operators."""
 
+import numpy as np
 import tvm_ffi
 from tvm import relax
 
@@ -7,6 +8,7 @@ from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands,
 from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation
+from d2py.graph.windows import window_of
 
 
 def batch_norm(call: relax.Call, graph: Rewriter) -> relax.Expr:
@@ -30,7 +32,8 @@ def dropout(call: relax.Call, graph: Rewriter) -> relax.Expr:
 def constant_last(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     """c + x = x + c, and likewise for *, min and max, so that other rules look on one side only."""
     left, right = call.args
-    return relax.Call(call.op, [right, left]) if is_constant(left) > is_constant(right) else None
+    is_first = is_constant(left) and not is_constant(right)
+    return relax.Call(call.op, [right, left]) if is_first else None
 
 
 def unchanged(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
@@ -63,8 +66,10 @@ def global_pool(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
         return relax.op.mean(x, [2, 3], bool(attrs.keepdims)) if whole else None
     if (attrs.layout, attrs.out_layout) != ("NCHW", "NCHW") or shape_of(call)[2:] != (1, 1):
         return None
-    if op == "nn.avg_pool2d" and (any(attrs.padding) or ints(attrs.pool_size) != shape_of(x)[2:]):
-        return None
+    if op == "nn.avg_pool2d":
+        window = window_of(call)
+        if any(window.padding) or window.size != window.extent:
+            return None
     return relax.op.mean(x, [2, 3], keepdims=True) if dtype_of(x).startswith("float") else None
 
 
@@ -74,17 +79,11 @@ def merge_padding(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     if op_name(pad) != "nn.pad" or channel_axis(call) is None:
         return None
     *others, top, bottom, left, right = ints(pad.attrs.pad_width)
-    extra = (top, left, bottom, right)
+    extra = top, left, bottom, right
     if pad.attrs.pad_mode != "constant" or pad.attrs.pad_value or any(others) or min(extra) < 0:
         return None
-    padding = [own + more for own, more in zip(ints(attrs.padding), extra, strict=True)]
-    strides, dilation = ints(attrs.strides), ints(attrs.dilation)
-    return relax.op.nn.conv2d(
-        pad.args[0],
-        call.args[1],
-        strides,
-        padding,
-        dilation,
-        attrs.groups,
-        out_dtype=attrs.out_dtype,
-    )
+    window = window_of(call)
+    padded = window.with_padding(np.add(window.before, extra[:2]), np.add(window.after, extra[2:]))
+    x, weights = pad.args[0], call.args[1]
+    options = {"groups": attrs.groups, "out_dtype": attrs.out_dtype, **padded.options()}
+    return relax.op.nn.conv2d(x, weights, **options)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tvm
@@ -52,6 +52,20 @@ def ints(values: Any) -> tuple[int, ...]:
     return tuple(int(item) for item in items)
 
 
+def scalar(expr: relax.Expr) -> float | None:
+    """The number in a constant of one element, or in a bound of `clip`."""
+    if is_constant(expr):
+        array = array_of(expr)
+        return float(array.item()) if array.size == 1 else None
+    value = getattr(expr, "value", None)
+    return float(value) if isinstance(value, int | float) else None
+
+
+def with_operands(call: relax.Call, *args: relax.Expr) -> relax.Call:
+    """The same call, under the same name, on other arguments."""
+    return relax.Call(call.op, args, call.attrs, call.ty_args, call.span)
+
+
 def along(axis: int, rank: int) -> list[int]:
     """The shape that turns a vector so that it broadcasts along `axis`."""
     return [-1 if position == axis % rank else 1 for position in range(rank)]
@@ -73,6 +87,12 @@ def operands(expr: relax.Expr) -> list[relax.Expr]:
     if isinstance(expr, relax.TupleGetItem):
         return operands(expr.tuple_value)
     return [expr] if isinstance(expr, relax.Var) or is_constant(expr) else []
+
+
+class Graph(Protocol):
+    """Anything that can look behind a variable: a `Dataflow` or a `Rewriter`."""
+
+    def value(self, expr: relax.Expr) -> relax.Expr: ...
 
 
 class Dataflow:

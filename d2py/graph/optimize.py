@@ -10,8 +10,8 @@ from tvm import relax
 
 from d2py.graph import activations, canonical, constants, scales
 from d2py.graph.checks import check_module
-from d2py.graph.ir import is_constant, op_name, shape_of
-from d2py.graph.patterns import CONVOLUTIONS
+from d2py.graph.ir import is_constant, op_name, shape_of, with_operands
+from d2py.graph.operators import RESHAPES, Kind, named_for
 from d2py.graph.rewrite import Rewriter, Rule, rewrite
 
 Table = Sequence[tuple[Sequence[str], Rule]]
@@ -21,7 +21,7 @@ RULES: Table = [
     (["nn.batch_norm"], canonical.batch_norm),
     (["nn.dropout"], canonical.dropout),
     (["astype", "broadcast_to", "concat"], canonical.unchanged),
-    (constants.RESHAPES, canonical.one_reshape),
+    (RESHAPES, canonical.one_reshape),
     (["permute_dims"], constants.permute_integers),
     (["permute_dims"], canonical.one_permutation),
     (["nn.adaptive_avg_pool2d", "nn.avg_pool2d", "mean"], canonical.global_pool),
@@ -29,13 +29,13 @@ RULES: Table = [
     (["add", "multiply", "minimum", "maximum"], canonical.constant_last),
     ([*activations.LIMITERS], activations.one_clip),
     (["multiply", "divide"], activations.gated),
-    ([*scales.ARITHMETIC, "clip"], activations.hard_sigmoid),
-    (scales.ARITHMETIC, partial(scales.fold_after, scales=False)),
+    ([*scales.AFFINE, "clip"], activations.hard_sigmoid),
+    (scales.AFFINE, partial(scales.fold_after, scales=False)),
 ]
 # Only with `fold_scales`.
 SCALE_RULES: Table = [
-    (scales.ARITHMETIC, scales.fold_after),
-    ([*CONVOLUTIONS, "matmul"], scales.fold_before),
+    (scales.AFFINE, scales.fold_after),
+    (named_for(Kind.LAYER), scales.fold_before),
 ]
 
 
@@ -84,7 +84,7 @@ class _Round:
             return relax.Tuple([self.settle(field, graph) for field in expr.fields])
         if not isinstance(expr, relax.Call):
             return expr
-        call = scales.with_operands(expr, *(self.settle(arg, graph) for arg in expr.args))
+        call = with_operands(expr, *(self.settle(arg, graph) for arg in expr.args))
         return self(graph.builder.normalize(call), graph)
 
 

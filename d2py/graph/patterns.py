@@ -1,23 +1,10 @@
 """Recognizing layers, biases and activations, for the passes that need to find them."""
 
-from typing import Protocol
-
 import numpy as np
 from tvm import relax
 
-from d2py.graph.ir import Dataflow, array_of, is_constant, op_name, shape_of
-
-CONVOLUTIONS = frozenset(f"nn.conv{n}d{kind}" for n in (1, 2, 3) for kind in ("", "_transpose"))
-ACTIVATIONS = frozenset(
-    {"clip", "sigmoid", "tanh"}
-    | {f"nn.{name}" for name in ("relu", "leakyrelu", "prelu", "silu", "gelu", "gelu_tanh")}
-)
-
-
-class Graph(Protocol):
-    """Anything that can look behind a variable: a `Dataflow` or a `Rewriter`."""
-
-    def value(self, expr: relax.Expr) -> relax.Expr: ...
+from d2py.graph.ir import Dataflow, Graph, array_of, is_constant, op_name, scalar, shape_of
+from d2py.graph.operators import CONVOLUTIONS
 
 
 def channel_axis(call: relax.Expr) -> int | None:
@@ -40,15 +27,6 @@ def per_channel(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndar
     if len(sizes) != len(shape) or sizes[axis] != array.size or array.size not in (1, shape[axis]):
         return None
     return np.broadcast_to(array.ravel(), shape[axis])
-
-
-def scalar(expr: relax.Expr) -> float | None:
-    """The number in a constant of one element, or in a bound of `clip`."""
-    if is_constant(expr):
-        array = array_of(expr)
-        return float(array.item()) if array.size == 1 else None
-    value = getattr(expr, "value", None)
-    return float(value) if isinstance(value, int | float) else None
 
 
 def bias_of(call: relax.Expr, graph: Graph) -> np.ndarray | None:

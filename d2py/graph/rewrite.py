@@ -14,6 +14,31 @@ from d2py.graph.names import layer_names, named
 Rule = Callable[[relax.Call, "Rewriter"], relax.Expr | None]
 
 
+class Block:
+    """Collects what a builder emits within a `with` statement.
+
+    BlockBuilder's public way to open a block also opens a whole function. This is the one place
+    that uses its private calls.
+    """
+
+    def __init__(self, builder: relax.BlockBuilder, dataflow: bool = True) -> None:
+        self.builder, self.dataflow = builder, dataflow
+
+    def __enter__(self) -> "Block":
+        if self.dataflow:
+            self.builder._begin_dataflow_block()
+        else:
+            self.builder._begin_binding_block()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lines = self.builder._end_block()
+
+    def returning(self, result: relax.Expr) -> relax.Expr:
+        """The body of a function: these lines, and then `result`."""
+        return self.builder.normalize(relax.SeqExpr([self.lines], result))
+
+
 class Rewriter:
     """Copies `main` line by line into a new function. See `rewrite` for the usual way to use it."""
 
@@ -52,7 +77,9 @@ class Rewriter:
     def replace(self, old: relax.Var, new: relax.Expr) -> None:
         """Makes the later readers of `old` read `new`."""
         self._new[old] = new
-        self._readers[new] += len(self.old.users[old]) + (old in self._returned)
+        self._readers[new] += len(self.old.users[old])
+        if old in self._returned:
+            self._readers[new] += 1
 
     def emit(self, expr: relax.Expr, *names: str) -> relax.Expr:
         """Binds `expr`, innermost call first. Calls that have no name yet get `names`,
@@ -95,9 +122,10 @@ class Rewriter:
                 proposals = (rule(copied, self) for rule in rules)
                 copied = next((found for found in proposals if found is not None), copied)
             result = self.emit(copied)
-            if not result.same_as(copied) or isinstance(value, relax.Call):
-                # A line that turns out to be one of its own operands no longer reads it.
-                self._readers[result] -= any(self.new(o).same_as(result) for o in reads)
+            # A line that turns out to be one of its own operands no longer reads it.
+            is_line = not result.same_as(copied) or isinstance(value, relax.Call)
+            if is_line and any(self.new(read).same_as(result) for read in reads):
+                self._readers[result] -= 1
             self.replace(self.var, result)
         self.var, self._names, self._keepable = None, (), None
         self._results = [self.new(output) for output in self.old.outputs]
@@ -112,15 +140,12 @@ class Rewriter:
         main = self.mod["main"]
         params = list(main.params if params is None else params)
         self.builder.begin_scope(params)
-        self.builder._begin_dataflow_block()
-        try:
+        with Block(self.builder) as block:
             yield self
             results = self._results
             result = results[0] if len(results) == 1 else relax.Tuple(results)
             output = self.builder.emit_output(result)
-        finally:  # a builder with an open block complains when it is collected
-            block = self.builder._end_block()
-        body = self.builder.normalize(relax.SeqExpr([block], output))
+        body = block.returning(output)
         self.builder.end_scope()
         func = relax.Function(params, body, is_pure=main.is_pure, attrs=main.attrs)
         self.builder.update_func(self.mod.get_global_var("main"), func)

@@ -1,4 +1,4 @@
-"""Which elements a permutation, a slice, a split, a pool or a nearest-neighbour resize reads."""
+"""Which elements a permutation, a slice, a split or a resize reads."""
 
 from collections.abc import Callable
 from typing import Any
@@ -29,14 +29,6 @@ def slices(call: relax.Call) -> tuple[slice, ...]:
 def split_sizes(call: relax.Call) -> list[int]:
     """The length of each part of a `split`, along its axis."""
     return [int(part.shape.values[call.attrs.axis]) for part in call.ty.fields]
-
-
-def pool_overhang(call: relax.Call) -> np.ndarray:
-    """How far a pool's last window reaches past the padding, on each axis, under `ceil_mode`."""
-    attrs, windows = call.attrs, np.array(shape_of(call)[2:])
-    window = (np.array(ints(attrs.pool_size)) - 1) * ints(attrs.dilation) + 1
-    padded = np.reshape(ints(attrs.padding), (2, -1)).sum(0) + shape_of(call.args[0])[2:]
-    return np.maximum((windows - 1) * ints(attrs.strides) + window - padded, 0)
 
 
 # The ways in which a nearest-neighbour resize picks the element at a position.

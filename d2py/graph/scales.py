@@ -5,12 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from tvm import relax
 
-from d2py.graph.ir import array_of, const, dtype_of, is_constant, op_name, shape_of
+from d2py.graph.ir import array_of, const, dtype_of, is_constant, op_name, shape_of, with_operands
 from d2py.graph.names import layer_names, named
 from d2py.graph.patterns import bias_of, channel_axis, per_channel
 from d2py.graph.rewrite import Rewriter
 
-ARITHMETIC = ("add", "subtract", "multiply", "divide")
+AFFINE = ("add", "subtract", "multiply", "divide")
 
 
 class Affine(NamedTuple):
@@ -24,7 +24,7 @@ class Affine(NamedTuple):
 def as_affine(call: relax.Expr) -> Affine | None:
     """`call` as x * scale + shift, if it is float arithmetic of a tensor with a finite constant."""
     op = op_name(call)
-    if op not in ARITHMETIC or dtype_of(call) not in ("float32", "float64"):
+    if op not in AFFINE or dtype_of(call) not in ("float32", "float64"):
         return None
     x, other = call.args
     if op == "subtract" and is_constant(x):
@@ -39,11 +39,6 @@ def as_affine(call: relax.Expr) -> Affine | None:
     return Affine(
         x, np.array(-1.0 if op == "subtract from" else 1.0), -c if op == "subtract" else c
     )
-
-
-def with_operands(call: relax.Call, *args: relax.Expr) -> relax.Call:
-    """The same call, under the same name, on other arguments."""
-    return relax.Call(call.op, args, call.attrs, call.ty_args, call.span)
 
 
 def scaled_weights(layer: relax.Call, scale: np.ndarray, side: str) -> relax.Expr:

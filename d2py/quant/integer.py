@@ -6,7 +6,6 @@ that scale is the one thing that takes work: a multiplication and a right shift.
 
 import math
 import warnings
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -25,24 +24,21 @@ from d2py.graph.ir import (
     op_name,
     operands,
     shape_of,
+    with_operands,
 )
 from d2py.graph.names import layer_name, layer_names
-from d2py.graph.patterns import channel_axis, scalar
+from d2py.graph.operators import Function, only_copies, row_of
+from d2py.graph.pairs import grid_of
+from d2py.graph.patterns import channel_axis
 from d2py.graph.regions import inline_regions, partition_like
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.scales import as_affine, with_operands
+from d2py.graph.scales import as_affine
+from d2py.graph.windows import window_of
 from d2py.quant.masks import masked_tensors
 from d2py.quant.options import Options, QuantizationWarning
-from d2py.quant.plan import moves, upstream
+from d2py.quant.plan import upstream
 
-# Smooth activations as a gate, which levels off and so fits a table, and whether x multiplies it.
-GATES: dict[str, tuple[Callable[[float], float], bool]] = {
-    "tanh": (math.tanh, False),
-    "sigmoid": (lambda x: (1 + math.tanh(x / 2)) / 2, False),
-    "nn.silu": (lambda x: (1 + math.tanh(x / 2)) / 2, True),
-    "nn.gelu": (lambda x: (1 + math.erf(x / math.sqrt(2))) / 2, True),
-    "nn.gelu_tanh": (lambda x: (1 + math.tanh(0.7978845608 * (x + 0.044715 * x**3))) / 2, True),
-}
+# A smooth activation's gate is looked up in a table: its step, its steps from 0, and what 1 is.
 TABLE_STEP, TABLE_REACH, TABLE_ONE = 1 / 64, 640, 2**14
 
 
@@ -65,11 +61,10 @@ def to_integer(mod: tvm.IRModule, rounding: str = "upward") -> tvm.IRModule:
         lines = graph.old.values
         quantizes = [var for var, value in lines.items() if op_name(value) == "quantize"]
         inner = upstream(quantizes, lambda var: operands(lines[var]) if var in lines else [])
-        left = [
-            layer_name(lines[v]) or op_name(lines[v])
-            for v in lines
-            if not lowering.lower(v, v in inner)
-        ]
+        left = []
+        for var, value in lines.items():
+            if not lowering.lower(var, var in inner):
+                left.append(layer_name(value) or op_name(value))
         graph.returns([graph.new(output) for output in graph.old.outputs])
     if left:
         message = f"These layers stay in float, between integer ones: {list(dict.fromkeys(left))}."
@@ -125,13 +120,15 @@ class _Lowering:
             return self.add(x, self.scaled(more[0], np.array(1 if op == "add" else -1)))
         if op == "multiply" and more:
             return self.multiply(x, *more)
-        if op in ("nn.relu", "clip"):
-            return self.clip(x, *([0, math.inf] if op == "nn.relu" else map(scalar, call.args[1:])))
+        if op == "nn.relu":
+            return self.clip(x, 0, math.inf)
+        if op == "clip":
+            return self.clip(x, call.args[1].value, call.args[2].value)
         if op == "nn.leakyrelu":
             negative = self.scaled(self.clip(x, -math.inf, 0), np.array(call.attrs.alpha))
             return self.add(self.clip(x, 0, math.inf), negative)
-        if op in GATES:
-            return self.gate(x, *GATES[op])
+        if gate := row_of(call).gate:
+            return self.gate(x, gate, row_of(call).times_x)
         if op == "mean" and call.attrs.axis is not None:
             return self.mean(call, x)
         if op == "nn.softmax" and uniform and dtype_of(x.integers) == "int8":
@@ -139,7 +136,7 @@ class _Lowering:
         if op == "concat" and uniform and len(operands(call)) == 1 + len(more):
             return self.concat(call, [x, *more])
         pads_zeros = op == "nn.pad" and not call.attrs.pad_value
-        if (moves(call) or pads_zeros) and uniform and op != "concat":
+        if (only_copies(call) or pads_zeros) and uniform and op != "concat":
             moved = self.emit(with_operands(call, x.integers, *call.args[1:]))
             return Fixed(moved, x.scale.reshape(()), x.limit.max())
         return None
@@ -197,9 +194,8 @@ class _Lowering:
             sums = ops.matmul(x.integers, w.integers, out_dtype="int32")
             terms, outputs = shape_of(x.integers)[-1], w.scale.shape[-1:]
         else:
-            names = ("strides", "padding", "dilation", "groups")
-            attrs = {name: getattr(call.attrs, name) for name in names}
-            sums = ops.nn.conv2d(x.integers, w.integers, **attrs, out_dtype="int32")
+            options = {"groups": call.attrs.groups, **window_of(call).options()}
+            sums = ops.nn.conv2d(x.integers, w.integers, **options, out_dtype="int32")
             terms, outputs = math.prod(shape_of(w.integers)[1:]), w.scale.shape[:1]
         if math.prod(outputs) != w.scale.size or (axis is None and op_name(call) != "matmul"):
             return None
@@ -249,9 +245,9 @@ class _Lowering:
         limit = np.minimum(np.maximum(x.limit, max(low, -high)), reach + x.scale)
         return Fixed(self.emit(integers), x.scale, limit)
 
-    def gate(self, x: Fixed, function: Callable[[float], float], times_x: bool) -> Fixed:
+    def gate(self, x: Fixed, function: Function, times_x: bool) -> Fixed:
         points = np.arange(-TABLE_REACH, TABLE_REACH + 1) * TABLE_STEP
-        table = np.rint([function(point) * TABLE_ONE for point in points])
+        table = np.rint(function(points) * TABLE_ONE)
         table[[0, -1]] = np.rint(table[[0, -1]] / TABLE_ONE) * TABLE_ONE
         steps = self.wide(self.rescale(x, np.array(TABLE_STEP)))
         index = ops.clip(steps + const(TABLE_REACH, "int64"), 0, 2 * TABLE_REACH)
@@ -292,12 +288,11 @@ class _Lowering:
 
 def _scale(call: relax.Call, integers: relax.Expr) -> np.ndarray:
     """The scale of a quantize or dequantize, shaped to broadcast against its tensor."""
-    _, scale, zero = call.args
-    signed = dtype_of(integers) == "int8" or is_constant(integers)
-    if not (signed and is_constant(scale) and is_constant(zero)) or array_of(zero).any():
+    grid, signed = grid_of(call), dtype_of(integers) == "int8" or is_constant(integers)
+    if grid is None or not signed or grid.zero_point.any():
         raise InputError(
             "The integer-only form needs int8 tensors with constant scales and no zero points. "
             'd2py.quantize(..., preset="accelerator") makes those.'
         )
-    values = array_of(scale).astype("float64")
-    return values.reshape(along(call.attrs.axis, call.args[0].ty.ndim) if values.size > 1 else ())
+    shape = along(grid.axis, call.args[0].ty.ndim) if grid.scale.size > 1 else []
+    return grid.scale.astype("float64").reshape(shape)

@@ -8,14 +8,21 @@ import numpy as np
 from tvm import relax
 
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands
+from d2py.graph.operators import Kind, named_for
 
 REASON = "its input holds a mask"
 HUGE = 9e3  # the mildest stand-in for infinity in common use is 10,000
 GAP = 100  # a mask's values are this many times the size of all others
 # These apply a mask, and pass one on. A softmax, an exponential or a maximum ends it.
 APPLY = frozenset({"add", "subtract", "multiply", "where", "minimum", "full", "full_like"})
-PASS_ON = APPLY | {"divide", "negative", "astype", "broadcast_to", "expand_dims", "squeeze"}
-PASS_ON |= {"reshape", "permute_dims", "strided_slice", "concat", "nn.log_softmax"}
+PASS_ON = APPLY | {
+    "divide",
+    "negative",
+    "astype",
+    "concat",
+    "nn.log_softmax",
+    *named_for(Kind.VIEW),
+}
 
 
 def is_mask(constant: np.ndarray) -> bool:

@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Any
 
 from d2py.errors import InputError
+from d2py.graph.policy import PRESETS, Policy, policy_for
 
 CHOICES = {
-    "preset": ("cpu", "accelerator"),
     "calibrate_mode": ("min_max", "percentile", "kl_divergence", "global_scale"),
     "weight_scale": ("max", "power2"),
     "rounding": ("upward", "nearest"),
@@ -30,7 +30,7 @@ class Options:
     Attributes:
         preset: "cpu" stores activations as uint8 with a scale and a zero point for each channel.
             "accelerator" stores them as int8 with one scale and no zero point, and quantizes every
-            layer.
+            layer. Another back end passes its own `Policy`.
         calibrate_mode: How a tensor's range is found: "min_max", "percentile", "kl_divergence", or
             "global_scale", which guesses and gives up accuracy.
         percentile: The share of values, in percent, that "percentile" keeps unclipped.
@@ -58,7 +58,7 @@ class Options:
         progress: Whether to show a progress bar. By default, only a terminal gets one.
     """
 
-    preset: str = "cpu"
+    preset: str | Policy = "cpu"
     calibrate_mode: str = "min_max"
     percentile: float = 99.99
     global_scale: float = 8.0
@@ -78,6 +78,8 @@ class Options:
     progress: bool | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.preset, Policy) and self.preset not in tuple(PRESETS):
+            raise InputError(f"preset is {self.preset!r}, but must be one of {tuple(PRESETS)}.")
         for name, choices in CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise InputError(f"{name} is {value!r}, but must be one of {choices}.")
@@ -97,9 +99,9 @@ class Options:
         return cls(**given)
 
     @property
-    def accelerator(self) -> bool:
-        """Whether this is the "accelerator" preset."""
-        return self.preset == "accelerator"
+    def policy(self) -> Policy:
+        """What the preset's back end fuses and stores."""
+        return policy_for(self.preset)
 
     @property
     def calibrated(self) -> bool:
@@ -109,4 +111,6 @@ class Options:
     @property
     def protects(self) -> bool:
         """`protect`, with its default filled in."""
-        return self.calibrated and not self.accelerator if self.protect is None else self.protect
+        if self.protect is None:
+            return self.calibrated and self.policy.has_floats
+        return self.protect

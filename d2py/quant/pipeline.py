@@ -10,10 +10,11 @@ import tvm
 from tvm import relax
 
 from d2py.agreement import difference
-from d2py.cpu import build
 from d2py.data import InputSpec
 from d2py.errors import InputError
+from d2py.graph import optimize
 from d2py.graph.ir import multiply_adds
+from d2py.graph.pairs import Grid
 from d2py.graph.regions import partition_like
 from d2py.quant.calibration import Calibration, calibrate, spare_masks
 from d2py.quant.integer import to_integer
@@ -22,7 +23,7 @@ from d2py.quant.options import QuantizationWarning
 from d2py.quant.plan import Plan, annotate
 from d2py.quant.reporting import Layer, Report
 from d2py.quant.rewriting import realize
-from d2py.quant.scales import Grid, choose_scales
+from d2py.quant.scales import choose_scales
 from d2py.quant.sensitivity import Noise, decibels, narrow, protect
 from d2py.quant.widening import calibrate_without_data, widen
 
@@ -72,7 +73,7 @@ def quantize(
         plan = narrow(plan, calibration)
     grids = choose_scales(plan, calibration)
     result = realize(plan, grids, calibration)
-    if settings.accelerator and settings.integer_only:
+    if settings.integer_only and not plan.policy.has_floats:
         result = to_integer(result, settings.rounding)
 
     report = assess(plan, grids, calibration if settings.check else None)
@@ -98,8 +99,8 @@ def assess(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | 
     """
     snr, output_snr = _measure(plan, grids, calibration) if calibration else ({}, None)
     layers = [
-        Layer(plan.name(layer), multiply_adds(plan.flow.value(layer)), snr.get(layer), reason)
-        for layer, reason in plan.layers.items()
+        Layer(plan.name(v), multiply_adds(plan.flow.value(v)), snr.get(v), plan.in_float.get(v, ""))
+        for v in plan.layers
     ]
     seven_bit = [plan.name(layer) for layer in plan.seven_bit]
     return Report(layers, output_snr, seven_bit)
@@ -114,7 +115,7 @@ def _measure(
     judged against their variance, since an offset that all logits share says nothing.
     """
     exposed = list(dict.fromkeys([*plan.results.values(), *plan.outputs]))
-    model = build(realize(plan, grids, calibration, expose=exposed))
+    model = plan.policy.build(optimize(realize(plan, grids, calibration, expose=exposed)))
     noises: dict[relax.Var, list[float]] = {var: [] for var in plan.results.values()}
     heads = {var: Noise() for var in plan.heads or noises}
     outputs: dict[relax.Var, list[tuple[np.ndarray, np.ndarray]]] = {v: [] for v in plan.outputs}

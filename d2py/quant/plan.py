@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -14,28 +15,16 @@ from d2py.graph import optimize
 from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, dtype_of, is_constant, op_name, operands, shape_of
 from d2py.graph.names import input_names, layer_name, layer_names
-from d2py.graph.patterns import ACTIVATIONS, CONVOLUTIONS, bias_after, channel_axis
+from d2py.graph.operators import Kind, only_copies, row_of
+from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.regions import inline_regions
-from d2py.graph.scales import ARITHMETIC
+from d2py.graph.sampling import split_sizes
 from d2py.quant import masks
 from d2py.quant.options import Options
 
-ELEMENTWISE = ACTIVATIONS | {*ARITHMETIC, "maximum", "minimum", "nn.softplus", "exp", "erf"}
-# These copy values and compute none, so they can work on the integers.
-MOVES = frozenset(
-    {"concat", "split", "strided_slice", "reshape", "permute_dims", "nn.max_pool2d"}
-    | {"image.resize2d"}
-)
-RANKINGS = frozenset({"topk", "argmax", "argmin", "sort", "argsort"})
 # Each int8 layer has its own copy of its weights. More copies than this, as for the steps of an
 # LSTM, would outweigh the one in float.
 MOST_COPIES = 4
-
-
-def moves(call: relax.Expr) -> bool:
-    """Whether each value of the result is a copy of one of the operands' values."""
-    op = op_name(call)
-    return op in MOVES and (op != "image.resize2d" or call.attrs.method == "nearest_neighbor")
 
 
 def upstream(
@@ -57,7 +46,8 @@ class Plan:
     Taught in :doc:`/doc/quantization/writing-the-pass`.
 
     Attributes:
-        layers: Each convolution and matmul, with the reason why it stays in float, or "".
+        layers: Each convolution and matmul.
+        in_float: Those of them that stay in float, each with the reason.
         rounded: The tensors that are rounded to 8 bits, each once, for all their readers.
         moved: The tensors that are copies of 8-bit values, with the tensors that they copy from.
         seven_bit: The layers that give up a bit of their input, to run on a faster kernel.
@@ -75,20 +65,21 @@ class Plan:
         seven_bit: Collection[relax.Var] = (),
     ) -> None:
         """`keep` holds further layers and tensors to leave in float, with a reason for each."""
-        self.mod, self.options = mod, options
+        self.mod, self.options, self.policy = mod, options, options.policy
         self.flow = flow = Dataflow(mod["main"])
         self.keep = {**dict.fromkeys(masks.masked_tensors(flow), masks.REASON), **(keep or {})}
         self.order = [*mod["main"].params, *flow.values]
-        layers = [v for v in flow.values if self.op(v) in CONVOLUTIONS or self.op(v) == "matmul"]
-        self.layers = dict.fromkeys(layers, "")
+        self.layers = layers = [v for v, x in flow.values.items() if row_of(x).kind == Kind.LAYER]
         self._readers = Counter(flow.value(layer).args[1] for layer in layers)
         decoding = {layer for layer in layers if self._decodes(layer)}
         skipped = self._skipped()
-        self.layers = {layer: self._reason(layer, skipped, decoding) for layer in layers}
+        reasons = {layer: self._why_float(layer, skipped, decoding) for layer in layers}
+        self.in_float = {layer: reason for layer, reason in reasons.items() if reason}
+        self.int8_layers = [layer for layer in layers if layer not in self.in_float]
 
         anchors = self._anchors()
-        self.results = {anchor: var for var, anchor in anchors.items() if anchor in self.layers}
-        inner = upstream(self.layers.keys() - decoding, self.data)
+        self.results = {anchor: var for var, anchor in anchors.items() if anchor in reasons}
+        inner = upstream(set(layers) - decoding, self.data)
         self.heads = [self.results[v] for v in layers if v not in inner and v not in decoding]
         self.outputs = self._outputs()
 
@@ -105,9 +96,10 @@ class Plan:
                 self.moved[var] = sources
 
     @property
-    def int8_layers(self) -> list[relax.Var]:
-        """The layers that run on integers."""
-        return [layer for layer, reason in self.layers.items() if not reason]
+    def narrowable(self) -> list[relax.Var]:
+        """The int8 layers for which the back end has a faster kernel on fewer bits."""
+        narrowing = self.policy.narrowing
+        return [v for v in self.int8_layers if narrowing and narrowing.suits(self.flow.value(v))]
 
     def op(self, var: relax.Var) -> str:
         """The operator that computes `var`."""
@@ -135,22 +127,33 @@ class Plan:
     def sources(self, var: relax.Var) -> list[relax.Var]:
         """The tensors whose integers `var` can copy, scales and all; none if it needs its own."""
         value = self.flow.value(var)
-        call = (
-            self.flow.value(value.tuple_value) if isinstance(value, relax.TupleGetItem) else value
-        )
-        if not moves(call) or isinstance(var.ty, relax.TupleType):
+        is_part = isinstance(value, relax.TupleGetItem)
+        call = self.flow.value(value.tuple_value) if is_part else value
+        sources, is_concat = operands(call), op_name(call) == "concat"
+        if not only_copies(call) or isinstance(var.ty, relax.TupleType):
             return []
-        op, sources = op_name(call), operands(call)
-        if self.options.accelerator:
-            return [] if op == "concat" else sources
-        if any(is_constant(x) or self.axis(x) != 1 for x in (var, *sources)):
+        if any(map(is_constant, sources)):
             return []
-        keeps_channels = {
-            "concat": lambda: call.attrs.axis % var.ty.ndim == 1,
-            "reshape": lambda: shape_of(var)[:2] == shape_of(sources[0])[:2],
-            "permute_dims": lambda: False,
-        }
-        return sources if keeps_channels.get(op, lambda: True)() else []
+        if not self.policy.channel_scales:
+            return [] if is_concat else sources
+        if any(self.axis(x) != 1 for x in (var, *sources)):
+            return []
+        if is_concat:
+            return sources if call.attrs.axis % var.ty.ndim == 1 else []
+        return sources if self.channels(var) is not None else []
+
+    def channels(self, var: relax.Var) -> np.ndarray | slice | None:
+        """Which of its sources' channels a copy has, or None if they are no longer on axis 1."""
+        value = self.flow.value(var)
+        if isinstance(value, relax.TupleGetItem):
+            split = self.flow.value(value.tuple_value)
+            if split.attrs.axis % var.ty.ndim == 1:
+                start = sum(split_sizes(split)[: value.index])
+                return slice(start, start + shape_of(var)[1])
+        if follow := row_of(value).follow:
+            destination = follow(value, 1)
+            return destination[1] if destination and destination[0] == 1 else None
+        return slice(None)
 
     def roots(self, var: relax.Var) -> set[relax.Var]:
         """The tensors that have to be rounded for `var` to be in 8 bits."""
@@ -163,12 +166,22 @@ class Plan:
         ops = {self.op(user) for user in users}
         if any(len(self.data(user)) > 1 for user in users if user in self.int8_layers):
             return False
-        rescales = ELEMENTWISE | {"nn.conv2d", "matmul", "mean"}
-        if self.options.accelerator and not (ops <= rescales and self.op(var)):
+        # Without a scale for each channel, the producer's kernel and the readers' must rescale.
+        rescale = all(
+            self._fuses(v) or self.op(v) in ("nn.conv2d", "matmul", "mean") for v in users
+        )
+        if not self.policy.channel_scales and not (rescale and self.op(var)):
             return False
         return self.options.equalize and (self.axis(var) == 1 or "nn.conv2d" not in ops)
 
-    def _reason(self, layer: relax.Var, skipped: set[relax.Var], decoding: set[relax.Var]) -> str:
+    def _fuses(self, var: relax.Var) -> bool:
+        """Whether a float line runs inside the kernel of one of its operands."""
+        value = self.flow.value(var)
+        return self.policy.fuses(value) and dtype_of(value) == "float32" and not only_copies(value)
+
+    def _why_float(
+        self, layer: relax.Var, skipped: set[relax.Var], decoding: set[relax.Var]
+    ) -> str | None:
         call, options = self.flow.value(layer), self.options
         op, weighted = op_name(call), is_constant(call.args[1])
         if layer in skipped:
@@ -178,7 +191,7 @@ class Plan:
         if op == "matmul" and weighted and self._readers[call.args[1]] > MOST_COPIES:
             return "shares its weights with other steps"
         if op == "matmul" and len(self.data(layer)) == 2 and dtype_of(call) == "float32":
-            return "" if options.accelerator else "multiplies two activations"
+            return "multiplies two activations" if self.policy.has_floats else None
         if op not in ("nn.conv2d", "matmul") or not weighted or channel_axis(call) is None:
             return f"this form of {op} has no int8 kernel"
         if dtype_of(call) != "float32":
@@ -186,12 +199,12 @@ class Plan:
         if layer in decoding and options.protects:
             return "decodes boxes from a softmax"
         causes = {layer, *self.roots(call.args[0])}
-        return next((reason for var, reason in self.keep.items() if var in causes), "")
+        return next((reason for var, reason in self.keep.items() if var in causes), None)
 
     def _decodes(self, layer: relax.Var) -> bool:
         """Whether a layer weighs probabilities, as YOLO's last does to find a box's edges."""
         *others, var = self.data(layer)
-        while moves(self.flow.value(var)):
+        while only_copies(self.flow.value(var)):
             var = self.data(var)[0]
         return not others and self.op(var) == "nn.softmax"
 
@@ -205,7 +218,7 @@ class Plan:
                 ranked.add(var)
             elif not computed.isdisjoint(data):
                 computed.add(var)
-                if self.op(var) in RANKINGS:
+                if row_of(self.flow.value(var)).kind == Kind.CHOICE:
                     ranked.add(var)
                     found += data
         return [
@@ -242,7 +255,7 @@ class Plan:
         anchors: dict[relax.Var, relax.Var] = {}
         for var in self.order:
             anchors[var] = var
-            if self.op(var) in ELEMENTWISE:
+            if self._fuses(var) and self.data(var):
                 latest = max((anchors[x] for x in self.data(var)), key=position.__getitem__)
                 anchors[var] = latest if shape_of(latest) == shape_of(var) else var
         return anchors
@@ -254,18 +267,19 @@ class Plan:
         for var in self.order:
             if var in int8 or not after_int8.isdisjoint(self.data(var)):
                 after_int8.add(var)
-        for var in upstream(int8, self.data) - self.layers.keys():
+        for var in upstream(int8, self.data) - set(self.layers):
             for x in self.data(var):
                 if anchors[x] == anchors[var] or isinstance(x.ty, relax.TupleType):
                     continue
-                if self.options.accelerator:
+                if not self.policy.has_floats:
                     worthwhile = x in after_int8 and dtype_of(x) == "float32"
-                elif self.op(var) in ELEMENTWISE:
+                elif self._fuses(var):
                     worthwhile = anchors[x] in int8 and shape_of(x) == shape_of(var)
                 else:
                     spatial = self.op(var) in ("split", "nn.avg_pool2d", "image.resize2d")
                     worthwhile = anchors[x] in int8 and (spatial or bool(self.sources(var)))
-                shared += [x] * worthwhile
+                if worthwhile:
+                    shared.append(x)
         return shared
 
 

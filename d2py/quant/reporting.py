@@ -22,6 +22,10 @@ class Layer(NamedTuple):
     snr: float | None
     why_float: str
 
+    @property
+    def is_int8(self) -> bool:
+        return not self.why_float
+
 
 @dataclass(frozen=True, repr=False)
 class Report:
@@ -38,7 +42,7 @@ class Report:
     @property
     def int8_share(self) -> float:
         """The share of the multiply-adds that run in int8."""
-        int8 = sum(layer.multiply_adds for layer in self.layers if not layer.why_float)
+        int8 = sum(layer.multiply_adds for layer in self.layers if layer.is_int8)
         return int8 / max(sum(layer.multiply_adds for layer in self.layers), 1)
 
     def plot(self, axes: Any = None, label: str = "int8 layer") -> Any:
@@ -49,7 +53,7 @@ class Report:
             raise InputError("Nothing was measured: that takes calibration data and check=True.")
         axes = axes or plt.subplots(figsize=(6.4, 3))[1]
         snr = np.array([layer.snr for layer in self.layers], float).clip(max=60)
-        floats = np.flatnonzero([layer.why_float for layer in self.layers])
+        floats = np.flatnonzero([not layer.is_int8 for layer in self.layers])
         axes.plot(snr, ".-", label=label)
         if floats.size:
             axes.plot(floats, snr[floats], "ko", fillstyle="none", label="left in float")
@@ -59,10 +63,12 @@ class Report:
 
     def __repr__(self) -> str:
         rows = [("layer", "multiply-adds", "SNR (dB)", "runs in")]
-        for name, work, snr, reason in self.layers:
-            runs_in = f"float: {reason}" if reason else "int8"
-            runs_in += ", from 7 bits" * (name in self.seven_bit)
-            rows.append((name, f"{work:,}", "" if snr is None else f"{snr:.1f}", runs_in))
+        for layer in self.layers:
+            runs_in = "int8" if layer.is_int8 else f"float: {layer.why_float}"
+            if layer.name in self.seven_bit:
+                runs_in += ", from 7 bits"
+            snr = "" if layer.snr is None else f"{layer.snr:.1f}"
+            rows.append((layer.name, f"{layer.multiply_adds:,}", snr, runs_in))
         width = max(len(row[0]) for row in rows)
         lines = [f"{name:{width}}  {work:>14}  {snr:>8}  {how}" for name, work, snr, how in rows]
         lines.append(f"{self.int8_share:.1%} of the multiply-adds run in int8.")

@@ -1,18 +1,20 @@
 """Step four: writing the plan into the module, as quantize/dequantize pairs."""
 
+from dataclasses import replace
+
 import numpy as np
 import tvm
 from tvm import relax
 
-from d2py.cpu.kernels import winograd_int8
-from d2py.graph.ir import along, array_of, const, ints, is_constant, op_name
+from d2py.graph import pairs
+from d2py.graph.ir import along, array_of, const, ints, is_constant, op_name, with_operands
 from d2py.graph.names import layer_names
+from d2py.graph.pairs import Grid
 from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.scales import with_operands
-from d2py.quant.calibration import Calibration, as_rows, unnamed
+from d2py.quant.calibration import Calibration
 from d2py.quant.plan import Plan
-from d2py.quant.scales import Grid
+from d2py.quant.probe import as_rows, unnamed
 from d2py.quant.weights import Weights
 
 Versions = dict[relax.Var, relax.Expr]
@@ -54,6 +56,7 @@ class _Writer:
         self.graph, self.plan, self.grids = graph, plan, grids
         corrects = calibration and plan.options.correct_bias and plan.options.calibrated
         self.statistics = calibration.statistics if calibration and corrects else {}
+        self.int8_layers = set(plan.int8_layers)
         self.exact: Versions = {}  # before its own rounding
         self.integers: Versions = {}
         self.dequantized: Versions = {}
@@ -63,23 +66,21 @@ class _Writer:
 
     def write(self, var: relax.Var) -> None:
         plan, value = self.plan, self.plan.flow.value(var)
-        if plan.layers.get(var) == "" and is_constant(value.args[1]):
+        if var in self.int8_layers and is_constant(value.args[1]):
             self.exact[var] = self.layer(var, value)
         elif var in self.biases:
             biased = with_operands(value, self.exact[value.args[0]], const(self.biases[var]))
             self.exact[var] = self.graph.emit(biased)
         elif var in plan.moved or any(self.is_part(user) for user in plan.flow.users[var]):
             # The exact copy spares a float layer its input's rounding through a concat or a split.
-            self.exact[var], self.dequantized[var] = (
-                self.line(var),
-                self.line(var, self.dequantized),
-            )
+            self.exact[var] = self.line(var)
+            self.dequantized[var] = self.line(var, self.dequantized)
         elif (offset := self.pooled_offset(value)) is not None:
             # Added after the mean, the offset leaves the kernel its 8-bit input.
             pooled = self.line(var, self.unshifted) + const(offset)
             self.exact[var] = self.graph.emit(pooled, *layer_names(value))
         else:
-            self.exact[var] = self.line(var, None if plan.layers.get(var) else self.restored)
+            self.exact[var] = self.line(var, None if var in plan.in_float else self.restored)
         if var in self.grids:
             self.store(var)
 
@@ -104,34 +105,33 @@ class _Writer:
 
     def store(self, var: relax.Var) -> None:
         """Quantizes a tensor, and dequantizes it for the readers that are no int8 layers."""
-        (scale, zero, offset), axis = self.grids[var], self.plan.axis(var)
-        shape = along(axis, var.ty.ndim)
+        grid = self.grids[var]
+        scale, offset, shape = grid.scale, grid.offset, along(grid.axis, var.ty.ndim)
         x, shares = self.dequantized.get(var, self.exact[var]), None
         if offset.any() and var not in self.plan.moved:
             x = x + const(-offset.reshape(shape))
-        if np.ptp(scale) and (self.plan.options.accelerator or axis != 1):
+        if np.ptp(scale) and not (self.plan.policy.channel_scales and grid.axis == 1):
             # Where a tensor may have only one scale, a multiplication equalizes its channels.
             scale, shares = scale.max(keepdims=True), scale.reshape(shape) / scale.max()
             x = x * const(1 / shares)
-        pair = _compact(scale), _compact(zero), axis
-        self.integers[var] = self.graph.emit(relax.op.quantize(x, *pair, zero.dtype.name))
-        x = self.dequantized[var] = self.graph.emit(relax.op.dequantize(self.integers[var], *pair))
+        grid = replace(grid, scale=scale).compact()
+        self.integers[var] = self.graph.emit(pairs.quantize(x, grid, grid.zero_point.dtype.name))
+        x = self.dequantized[var] = self.graph.emit(pairs.dequantize(self.integers[var], grid))
         x = self.unshifted[var] = self.graph.emit(x if shares is None else x * const(shares))
         self.restored[var] = self.graph.emit(
             x + const(offset.reshape(shape)) if offset.any() else x
         )
 
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
-        data, op = call.args[0], relax.op
+        data, narrowing = call.args[0], self.plan.policy.narrowing
         grid, seven_bit = self.grids[data], var in self.plan.seven_bit
         weights = Weights(call, grid, self.plan.options, seven_bit)
-        scale, zero = const(grid.scale.max()), _compact(grid.zero_point)
-        x = self.integers[data]
-        x = op.clip(x, 0, winograd_int8.TOP) if seven_bit else x
-        x = op.dequantize(x, scale, zero, self.plan.axis(data))
-        scales = weights.scale.ravel() if self.plan.options.per_channel else weights.scale.item()
-        pair = const(scales, "float32"), const(0, "int8"), weights.axis
-        w = op.dequantize(const(weights.integers), *pair)
+        # The weights hold each channel's share of the scale, so the layer reads the largest.
+        widest = replace(grid, scale=grid.scale.max(keepdims=True)).compact()
+        bits = narrowing.bits if narrowing and seven_bit else 8
+        x = pairs.dequantize(self.integers[data], widest, bits)
+        scales, zero = weights.scale.ravel().astype("float32"), np.zeros(1, "int8")
+        w = pairs.dequantize(const(weights.integers), Grid(scales, zero, axis=weights.axis))
         result = self.graph.emit(with_operands(call, self.graph.emit(x), self.graph.emit(w)))
         seen = self.statistics.get(data) if self.plan.axis(data) == channel_axis(call) else None
         correction = weights.bias_correction(seen).astype("float32")
@@ -143,8 +143,3 @@ class _Writer:
             return self.graph.emit(result + const(correction), *layer_names(call))
         self.biases[biased] = array_of(self.plan.flow.value(biased).args[1]) + correction
         return result
-
-
-def _compact(values: np.ndarray) -> relax.Expr:
-    """A constant vector, or a scalar if its values are all the same."""
-    return const(values if np.ptp(values) else values[0])

@@ -1,18 +1,18 @@
 """Step three: a scale and a zero point for each 8-bit tensor."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
 
-from d2py.cpu.kernels import winograd_int8
 from d2py.errors import InputError
-from d2py.graph.ir import ints, op_name, shape_of
-from d2py.graph.sampling import slices, split_sizes
-from d2py.quant.calibration import Calibration, Statistics
+from d2py.graph.ir import op_name, shape_of
+from d2py.graph.pairs import Grid, largest
+from d2py.graph.windows import window_of
+from d2py.quant.calibration import Calibration
 from d2py.quant.options import Options
 from d2py.quant.plan import Plan
+from d2py.quant.statistics import Statistics
 
 NARROWEST = 1 / 256  # a channel's range, against the widest: a dead channel needs some range too
 # An unseen sample may overshoot its range by this factor, in this share of the channels.
@@ -20,28 +20,6 @@ OVERSHOOT, OVERSHOOTING = 1.2, 0.01
 # At the greatest doubt, a range is this many times what was seen, and equalized this strongly.
 HEADROOM, DOUBTFUL_STRENGTH = 2.0, 0.8
 WORTH_ALIGNING = 0.25  # of the usual rounding noise, step**2 / 12, in a tenth of the channels
-
-
-class Grid(NamedTuple):
-    """The 256 values that a tensor can take: `(integer - zero_point) * scale + offset`.
-
-    Each field holds one number for each channel, or one for all. Taught in
-    :doc:`/doc/quantization/arithmetic`.
-    """
-
-    scale: np.ndarray
-    zero_point: np.ndarray
-    offset: np.ndarray = np.zeros(1, "float32")
-
-    def values(self, integers: np.ndarray) -> np.ndarray:
-        """What integers stand for, in an array of positions x channels."""
-        return (integers.astype("float32") - self.zero_point) * self.scale + self.offset
-
-    def snap(self, rows: np.ndarray) -> np.ndarray:
-        """The nearest values on the grid, for an array of positions x channels."""
-        limits = np.iinfo(self.zero_point.dtype)
-        integers = np.rint((rows - self.offset) / self.scale) + self.zero_point
-        return self.values(integers.clip(limits.min, limits.max))
 
 
 def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[relax.Var, Grid]:
@@ -69,7 +47,7 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
             grids[var] = tensor_grid(plan, var, calibration.statistics[var])
     for var, sources in plan.moved.items():
         grids[var] = _moved(plan, var, [grids[source] for source in sources])
-    return grids
+    return {var: replace(grid, axis=plan.axis(var)) for var, grid in grids.items()}
 
 
 def threshold(values: np.ndarray, method: str, percentile: float = 99.99) -> float:
@@ -101,17 +79,19 @@ def tensor_grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
     """The grid for one of the tensors that `plan` rounds."""
     options, equalize = plan.options, plan.equalizes(var)
     shifts = equalize and options.align
-    # An accelerator has no zero points, and a CPU has one for each channel only on axis 1.
-    symmetric = options.accelerator or (equalize and plan.axis(var) != 1)
+    # Only axis 1 can have a zero point for each channel.
+    symmetric = not plan.policy.zero_points or (equalize and plan.axis(var) != 1)
     readers = [plan.flow.value(user) for user in plan.flow.users[var]]
-    padded = any(op_name(c) == "nn.conv2d" and any(ints(c.attrs.padding)) for c in readers)
+    padded = any(op_name(c) == "nn.conv2d" and any(window_of(c).padding) for c in readers)
     if symmetric and shifts and not padded:
         # Where no padding needs a 0, an offset centres each channel, and the biases undo it.
-        scale, zero, _ = calibrated_grid(seen, replace(options, preset="cpu"), equalize, False)
-        grid = _symmetric(scale, options)._replace(offset=(128 - zero.astype("float32")) * scale)
+        free = calibrated_grid(seen, options, equalize, symmetric=False)
+        offset = (128 - free.zero_point.astype("float32")) * free.scale
+        grid = replace(_symmetric(free.scale, options), offset=offset)
     else:
-        top = winograd_int8.TOP if var in plan.narrowed else 255
-        grid = calibrated_grid(seen, options, equalize, symmetric, top)
+        narrowing = plan.policy.narrowing
+        bits = narrowing.bits if narrowing and var in plan.narrowed else 8
+        grid = calibrated_grid(seen, options, equalize, symmetric, largest(bits))
     return aligned(grid, seen) if shifts else grid
 
 
@@ -129,7 +109,8 @@ def calibrated_grid(
         high = np.maximum(high, -low)
         low = -high
     if not (high - low).any():
-        return _symmetric(np.array([1e-10]), options)
+        tiny = np.array([1e-10], "float32")
+        return _symmetric(tiny, options) if symmetric else Grid(tiny, np.array([128], "uint8"))
     low, high = _equalized(low, high, seen) if equalize else (low.min(), high.max())
     if options.calibrate_mode != "min_max":
         reach = np.maximum(high, -low)
@@ -160,12 +141,12 @@ def aligned(grid: Grid, seen: Statistics) -> Grid:
     offset += grid.offset
     before, after = (
         np.mean(((g.snap(seen.rows) - seen.rows) / grid.scale) ** 2, 0)
-        for g in (grid, grid._replace(offset=offset))
+        for g in (grid, replace(grid, offset=offset))
     )
     helps = before - after > WORTH_ALIGNING / 12
     if seen.positions < len(seen.rows) or helps.mean() < 0.1:
         return grid
-    return grid._replace(offset=np.where(after < before, offset, grid.offset).astype("float32"))
+    return replace(grid, offset=np.where(after < before, offset, grid.offset).astype("float32"))
 
 
 def _equalized(
@@ -195,22 +176,19 @@ def _equalized(
 
 
 def _symmetric(scale: np.ndarray, options: Options) -> Grid:
-    zero = np.zeros(1, "int8") if options.accelerator else np.full(1, 128, "uint8")
+    zero = np.array([128], "uint8") if options.policy.zero_points else np.array([0], "int8")
     return Grid(scale.astype("float32"), zero)
 
 
 def _moved(plan: Plan, var: relax.Var, grids: list[Grid]) -> Grid:
     """The grid under which each channel of a copy keeps the meaning that it had in its source."""
-    if len(grids) == 1 and max(field.size for field in grids[0]) == 1:
+    vectors = [(grid.scale, grid.zero_point, grid.offset) for grid in grids]
+    if len(grids) == 1 and all(vector.size == 1 for vector in vectors[0]):
         return grids[0]
-    value, channels = plan.flow.value(var), slice(None)
-    if op_name(value) == "strided_slice":
-        channels = slices(value)[1]
-    elif isinstance(value, relax.TupleGetItem):
-        split = plan.flow.value(value.tuple_value)
-        if split.attrs.axis % var.ty.ndim == 1:
-            start = sum(split_sizes(split)[: value.index])
-            channels = slice(start, start + shape_of(var)[1])
     sizes = [shape_of(source)[1] for source in plan.moved[var]]
-    joined = (np.concatenate(list(map(np.resize, field, sizes))) for field in zip(*grids))
-    return Grid(*(field[channels] for field in joined))
+    scale, zero_point, offset = (
+        np.concatenate([np.resize(part, size) for part, size in zip(parts, sizes, strict=True)])
+        for parts in zip(*vectors, strict=True)
+    )
+    channels = plan.channels(var)
+    return Grid(scale, zero_point, offset).select(slice(None) if channels is None else channels)

@@ -7,12 +7,13 @@ import numpy as np
 from tvm import relax
 
 from d2py import agreement
-from d2py.cpu.kernels import winograd_int8
 from d2py.graph.ir import is_constant, multiply_adds, shape_of
-from d2py.quant.calibration import NO_ROUNDING, Calibration
+from d2py.graph.pairs import Grid
+from d2py.quant.calibration import Calibration
 from d2py.quant.masks import unmasked
 from d2py.quant.plan import Plan
-from d2py.quant.scales import Grid, choose_scales
+from d2py.quant.probe import NO_ROUNDING
+from d2py.quant.scales import choose_scales
 from d2py.quant.weights import Weights
 
 Trial = Callable[[list[relax.Var]], float]
@@ -67,7 +68,7 @@ def protect(plan: Plan, calibration: Calibration) -> Plan:
         return Plan(plan.mod, plan.options, {**plan.keep, var: reason})
 
     def in_float(other: Plan) -> float:
-        return sum(work[v] for v in work if other.layers[v]) / max(sum(work.values()), 1)
+        return sum(work[v] for v in work if v in other.in_float) / max(sum(work.values()), 1)
 
     for layer in work:
         call = plan.flow.value(layer)
@@ -100,8 +101,8 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
     Taught in :doc:`/doc/kernels/network`.
     """
     work = {layer: multiply_adds(plan.flow.value(layer)) for layer in plan.int8_layers}
-    suited = [layer for layer in work if winograd_int8.suits(plan.flow.value(layer))]
-    if not suited or plan.options.accelerator or not plan.options.calibrated:
+    suited = plan.narrowable
+    if not suited or not plan.options.calibrated:
         return plan
     trial, eight = _trial(plan, calibration), choose_scales(plan, calibration)
     all_seven = Plan(plan.mod, plan.options, plan.keep, suited)
@@ -118,7 +119,7 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
     floor = snr_with([], weights=True) - MOST_LOST
     while groups:
         group = groups.pop()
-        share = sum(map(work.__getitem__, group)) / sum(work.values())
+        share = sum(work[layer] for layer in group) / sum(work.values())
         lower = snr_with(chosen + group)
         is_worthwhile = snr - lower <= PRICE_OF_A_BIT * share
         if is_worthwhile and snr_with(chosen + group, weights=True) >= floor:

@@ -4,12 +4,12 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
-from d2py.cpu.kernels import winograd_int8
-from d2py.graph.ir import array_of, ints, op_name, shape_of
+from d2py.graph.ir import array_of, op_name, shape_of
+from d2py.graph.pairs import Grid
 from d2py.graph.scales import scaled_weights
-from d2py.quant.calibration import Statistics
+from d2py.graph.windows import window_of
 from d2py.quant.options import Options
-from d2py.quant.scales import Grid
+from d2py.quant.statistics import Statistics
 
 PATCHES = 128  # of an input, on which the error of rounded weights is measured
 
@@ -26,14 +26,14 @@ class Weights:
     ) -> None:
         self.layer, self.grid = layer, grid
         dense = op_name(layer) == "matmul"
-        self.axis = int(dense)  # of the output channels
+        self.axis = 1 if dense else 0  # of the output channels
         self.groups = 1 if dense else int(layer.attrs.groups)
         channels = shape_of(layer.args[0])[-1 if dense else 1]
         self.shares = np.resize(grid.scale / grid.scale.max(), channels)
         self.folded = array_of(scaled_weights(layer, self.shares, "input"))
         others = tuple(a for a in range(self.folded.ndim) if a != self.axis)
-        # A seven-bit layer's kernel adds up three weights, to each of which rounding may add 1.
-        sizes = winograd_int8.reach(self.folded) * 127 / 124 if seven_bit else np.abs(self.folded)
+        narrowing = options.policy.narrowing if seven_bit else None
+        sizes = narrowing.weight_sizes(self.folded) if narrowing else np.abs(self.folded)
         peak = sizes.max(others if options.per_channel else None, keepdims=True)
         self.scale = np.where(peak > 1e-20, peak, peak.max() + 1e-20) / 127
         if options.weight_scale == "power2":
@@ -51,7 +51,7 @@ class Weights:
         exact = self._apply(self.folded * coverage, seen.rows)
         lost = exact - self._apply(rounded, self.grid.snap(seen.rows))
         helps = lost.mean(0) ** 2 * min(seen.positions, len(lost)) > lost.var(0)
-        return correction + lost.mean(0) * helps
+        return correction + np.where(helps, lost.mean(0), 0)
 
     def noise(self, seen: Statistics) -> float:
         """The variance that rounding the weights adds to the output, against the output's own."""
@@ -81,12 +81,8 @@ class Weights:
         """For each tap of the kernel, how often it falls on the input and not on the padding."""
         if self.axis:
             return np.ones(1, "float32")
-        attrs, shares = self.layer.attrs, []
-        for axis in (0, 1):
-            outputs = np.arange(shape_of(self.layer)[2 + axis]) * ints(attrs.strides)[axis]
-            taps = np.arange(self.folded.shape[2 + axis]) * ints(attrs.dilation)[axis]
-            read = np.add.outer(taps, outputs) - ints(attrs.padding)[axis]
-            shares.append(((read >= 0) & (read < shape_of(self.layer.args[0])[2 + axis])).mean(1))
+        window, counts = window_of(self.layer), shape_of(self.layer)[2:]
+        shares = [window.counted(axis, count).mean(0) for axis, count in enumerate(counts)]
         return np.outer(*shares).astype("float32")
 
 
@@ -101,5 +97,5 @@ def _round(weights: np.ndarray) -> np.ndarray:
     lost = taps - rounded
     missing = np.rint(lost.sum(-1, keepdims=True))
     rank = np.argsort(np.argsort(-lost * np.sign(missing), stable=True), stable=True)
-    rounded += np.sign(missing) * (rank < np.abs(missing))
+    rounded += np.where(rank < np.abs(missing), np.sign(missing), 0)
     return rounded.clip(-127, 127).reshape(weights.shape).astype("int8")

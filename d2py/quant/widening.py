@@ -12,11 +12,14 @@ from d2py.data import InputSpec
 from d2py.errors import InputError
 from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.names import input_names
-from d2py.quant.calibration import Calibration, Sample, Statistics, calibrate, room_for_samples
+from d2py.graph.pairs import Grid
+from d2py.quant.calibration import Calibration, calibrate, room_for_samples
 from d2py.quant.generated import generate_image
 from d2py.quant.pixels import PixelFormat, pixel_format
 from d2py.quant.plan import Plan
-from d2py.quant.scales import Grid, calibrated_grid
+from d2py.quant.probe import Sample
+from d2py.quant.scales import calibrated_grid
+from d2py.quant.statistics import Statistics
 
 TRIED, ADDED, ALONE = 8, 40, 64  # images: to test the data, to widen it, and to replace it
 LEAST_VARIATION = 42  # of a pixel from photo to photo, out of 255; in varied photos it is about 65
@@ -121,7 +124,7 @@ def _leave_headroom(plan: Plan, calibration: Calibration, doubt: float = 1) -> N
 
 def _grids(plan: Plan, calibration: Calibration) -> dict[relax.Var, Grid]:
     """Each tensor's plain min-max grid, so that no option changes what counts as narrow."""
-    options = replace(plan.options, preset="cpu", calibrate_mode="min_max")
+    options = replace(plan.options, calibrate_mode="min_max")
     return {
         var: calibrated_grid(calibration.statistics[var], options, equalize=True, symmetric=False)
         for var in plan.rounded

@@ -200,6 +200,7 @@ def test_padding(mode):
     [
         (op.exp, torch.exp, 1e-37),
         (op.log, torch.log, 0),
+        (op.nn.softplus, F.softplus, 1e-37),
         (op.sigmoid, torch.sigmoid, 1e-37),
         (op.tanh, torch.tanh, 0),
         (op.erf, torch.erf, 0),

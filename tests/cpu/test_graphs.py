@@ -11,9 +11,9 @@ from tvm.relax import op
 
 import d2py
 from d2py.cpu import instruction_set, plan
-from d2py.cpu.arena import plan_arena
-from d2py.cpu.views import Storage
 from d2py.graph.ir import const
+from d2py.lower.arena import plan_arena
+from d2py.lower.views import Storage
 from tests.cpu.support import assert_close, generators, module, normal, run, targets, threads
 
 

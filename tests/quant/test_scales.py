@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from d2py import quant
-from d2py.quant.calibration import Statistics
 from d2py.quant.scales import aligned, calibrated_grid
+from d2py.quant.statistics import Statistics
 
 
 def observed(tensors):

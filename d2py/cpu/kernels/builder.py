@@ -10,7 +10,7 @@ from tvm.ir import PointerType, PrimType
 from tvm.tirx import Expr
 
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.views import Storage, View
+from d2py.lower.views import Storage, View
 
 Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation

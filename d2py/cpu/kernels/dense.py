@@ -10,14 +10,16 @@ from tvm import tirx
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
-from d2py.cpu.views import CHANNELS_LAST, Halo, Sliding, View, merged
+from d2py.graph.windows import Window
+from d2py.lower.views import CHANNELS_LAST, Halo, View, merged
 
 
 def convolution(
-    k: Kernel, image: View, weights: View, zero: np.ndarray, sliding: Sliding, epilogue: Formula
+    k: Kernel, image: View, weights: View, zero: np.ndarray, window: Window, epilogue: Formula
 ) -> None:
     """`image` has room for the padding around it. `zero` is what stands for 0 in each channel."""
-    (n, channels, rows, columns), (padding, strides, dilation) = epilogue.shape, sliding
+    n, channels, rows, columns = epilogue.shape
+    padding, strides, dilation = window.padding, window.strides, window.dilation
     _, depth, height, width = weights.shape
     groups = image.shape[1] // depth
     fill_padding(k, image, padding, zero)
@@ -72,7 +74,7 @@ def _arranged(
     *more, rows, columns = [1, *merged([data, *epilogue.views], range(fixed, rank))]
     pixels = (*epilogue.shape[:fixed], *more[1:], rows, columns)
     shape = (*pixels, *merged([data, weights], range(rank, len(data.shape))))
-    if data.dtype != "float32" and not data.reshape(shape).is_contiguous(-1):
+    if data.is_integer and not data.reshape(shape).is_contiguous(-1):
         shape += (1,)  # no four taps are neighbours, so each fills a word alone
     return (
         data.reshape(shape),

@@ -11,7 +11,8 @@ from tvm.tirx import Expr
 
 from d2py.cpu.kernels import vector_math as vm
 from d2py.cpu.kernels.builder import Kernel, bits_as, cast, element_of, like
-from d2py.graph.ir import array_of, dtype_of, is_constant, op_name, operands, shape_of
+from d2py.graph.ir import dtype_of, op_name
+from d2py.graph.pairs import grid_of
 
 
 class Site(NamedTuple):
@@ -49,10 +50,19 @@ def _gelu_tanh(at: Site, x: Expr) -> Expr:
     return vm.over_one_plus_exp(at.k, x, inner, at.rough)
 
 
-def grid_constants(
-    call: relax.Call, scale: np.ndarray, zero: np.ndarray, rough: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """The two constants of a `quantize` or a `dequantize`, as the functions below want them."""
+def _softplus(at: Site, x: Expr) -> Expr:
+    """log(1 + exp(y)) = max(y, 0) + log(1 + exp(-|y|)), which cannot overflow."""
+    beta, k = at.call.attrs.beta, at.k
+    y = k.let(x * like(x, beta))
+    smooth = vm.log1p(k, k.let(vm.exp(k, tirx.abs(y) * like(x, -1)))) + tirx.Max(like(x, 0), y)
+    return tirx.Select(y > like(x, at.call.attrs.threshold), x, smooth * like(x, 1 / beta))
+
+
+def pair_operands(call: relax.Call, rough: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The two constants that the formula of a `quantize` or a `dequantize` takes."""
+    grid = grid_of(call)
+    assert grid is not None
+    scale, zero = grid.shaped(call.ty.ndim)
     if op_name(call) == "dequantize":
         return scale, (-zero.astype("float32") * scale if rough else zero.astype("int32"))
     zero = zero.astype("float32")
@@ -72,8 +82,8 @@ def _dequantize(at: Site, q: Expr, scale: Expr, zero: Expr) -> Expr:
     return cast(q, "float32") * scale + zero if at.rough else cast(q - zero, "float32") * scale
 
 
-#: For any element type.
-ARITHMETIC: dict[str, Callable[..., Expr]] = {
+#: The formula of each elementwise row of `d2py.graph.operators.OPERATORS`.
+FORMULAS: dict[str, Callable[..., Expr]] = {
     "add": _plain(operator.add),
     "subtract": _plain(operator.sub),
     "multiply": _plain(operator.mul),
@@ -94,9 +104,6 @@ ARITHMETIC: dict[str, Callable[..., Expr]] = {
     "where": _plain(tirx.Select),
     "astype": lambda at, x: cast(x, dtype_of(at.call)),
     "dequantize": _dequantize,
-}
-#: For float32.
-FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "divide": _plain(tirx.Div),
     "sqrt": _plain(tirx.sqrt),
     "rsqrt": lambda _, x: like(x, 1) / tirx.sqrt(x),
@@ -111,52 +118,14 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
     "sigmoid": lambda at, x: vm.over_one_plus_exp(at.k, like(x, 1), x, at.rough),
     "nn.silu": lambda at, x: vm.over_one_plus_exp(at.k, x, x, at.rough),
     "nn.gelu": _gelu,
+    "nn.softplus": _softplus,
     "nn.gelu_tanh": _gelu_tanh,
     "nn.leakyrelu": lambda at, x: _leaky(x, like(x, at.call.attrs.alpha)),
     "quantize": _quantize,
 }
-OPERATORS = ARITHMETIC | FUNCTIONS
 #: About how many instructions the long ones take. `power` calls the C library for each lane.
 INSTRUCTIONS = {
     **dict.fromkeys(("exp", "sigmoid", "nn.silu", "nn.gelu_tanh"), 20),
-    **dict.fromkeys(("log", "tanh", "erf", "nn.gelu"), 35),
+    **dict.fromkeys(("log", "tanh", "erf", "nn.gelu", "nn.softplus"), 35),
     "power": 200,
 }
-
-
-def is_selection(call: relax.Expr) -> bool:
-    """Whether `call` takes a fixed list of positions along one axis, as a resize does."""
-    if op_name(call) != "take" or not is_constant(call.args[1]) or call.attrs.axis is None:
-        return False
-    positions, size = array_of(call.args[1]), shape_of(call.args[0])[call.attrs.axis]
-    return positions.ndim == 1 and bool(np.all((positions >= 0) & (positions < size)))
-
-
-def is_lookup(call: relax.Expr) -> bool:
-    """Whether `call` looks each element up in a constant table."""
-    if op_name(call) != "take" or call.attrs.mode not in ("fast", "clip"):
-        return False
-    table, positions = call.args
-    return is_constant(table) and len(shape_of(table)) == 1 and not is_constant(positions)
-
-
-def is_elementwise(call: relax.Expr) -> bool:
-    """Whether a formula can hold this call, with its types."""
-    op = op_name(call)
-    if op not in OPERATORS:
-        return is_selection(call) or is_lookup(call)
-    dtypes = [dtype_of(operand) for operand in operands(call)]
-    if any(dtype.startswith(("float8", "float4", "bfloat")) for dtype in (*dtypes, dtype_of(call))):
-        return False
-    if op in ("quantize", "dequantize"):
-        real, whole = (dtypes[0], dtype_of(call))[:: 1 if op == "quantize" else -1]
-        narrow = whole.endswith(("int8", "int16")) or (op, whole) == ("dequantize", "int32")
-        per_axis = all(
-            is_constant(vector) and len(shape_of(vector)) <= 1 for vector in call.args[1:]
-        )
-        return real == dtypes[1] == "float32" and narrow and per_axis
-    if op in FUNCTIONS:
-        return set(dtypes) == {"float32"}
-    if op == "clip" and not all(hasattr(bound, "value") for bound in call.args[1:]):
-        return False
-    return op in ("astype", "where") or "bool" not in dtypes

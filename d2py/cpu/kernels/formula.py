@@ -9,17 +9,11 @@ from tvm import relax, tirx
 from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, lanes_of, splat
-from d2py.cpu.kernels.elementwise import (
-    INSTRUCTIONS,
-    OPERATORS,
-    Site,
-    grid_constants,
-    is_lookup,
-    is_selection,
-)
+from d2py.cpu.kernels.elementwise import FORMULAS, INSTRUCTIONS, Site, pair_operands
 from d2py.cpu.kernels.vector_math import clamp
-from d2py.cpu.views import View
 from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name, operands, shape_of
+from d2py.graph.operators import is_lookup, is_selection
+from d2py.lower.views import View
 
 LONGEST_UNROLLED, LONGEST_CHAIN = 56, 5  # instructions
 
@@ -139,7 +133,8 @@ class Formula:
 
     def holding(self, k: Kernel, start: Index, lanes: int) -> "Formula":
         """The formula for vectors that all begin at `start` on the last axis. What depends on
-        that axis alone, such as a bias, is loaded here and once: LLVM would not dare to."""
+        that axis alone, such as a bias, is loaded here and once. LLVM would load it again after
+        every store, since it cannot tell that the store leaves it alone."""
         index = [*[0] * (len(self.shape) - 1), start]
 
         def held(term: Term) -> Term:
@@ -171,7 +166,7 @@ class Formula:
         op = op_name(term.call)
         if op not in ("add", "subtract"):  # TVM makes one instruction of a * b + c if it sees both
             values = [k.let(value) for value in values]
-        return OPERATORS[op](Site(k, term.call, self.rough), *values)
+        return FORMULAS[op](Site(k, term.call, self.rough), *values)
 
 
 def _instructions(term: Apply) -> int:
@@ -225,9 +220,7 @@ def formula(
         if is_lookup(call):
             return Apply(call, (term(call.args[1]),), view_of(call.args[0]))
         if op_name(call) in ("quantize", "dequantize"):
-            per_axis = along(call.attrs.axis, len(shape_of(var)))
-            scale, zero = (array_of(vector).reshape(per_axis) for vector in call.args[1:])
-            vectors = [View.of(v) for v in grid_constants(call, scale, zero, rough)]
+            vectors = [View.of(vector) for vector in pair_operands(call, rough)]
             return Apply(call, (term(call.args[0]), *(add(Load(place(v))) for v in vectors)))
         return Apply(call, tuple(term(operand) for operand in operands(call)))
 

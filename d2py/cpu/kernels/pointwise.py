@@ -8,7 +8,7 @@ from tvm.tirx import Expr
 
 from d2py.cpu.kernels.builder import Index, Kernel, lanes_of, pick, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.views import View, merged
+from d2py.lower.views import View, merged
 
 VECTORS_A_TASK = 64
 AHEAD = 2  # squares: a transpose jumps through memory in a way that the CPU does not foresee

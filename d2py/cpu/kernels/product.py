@@ -27,7 +27,7 @@ from d2py.cpu.kernels.builder import (
     tiles,
 )
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.views import View
+from d2py.lower.views import View
 
 WORD = 4  # bytes that one step takes from each pixel: a float, or several integers
 LONG_SUM, RUN = 2048, 256  # taps: a float sum that is longer is added up in runs
@@ -47,11 +47,12 @@ class Product:
 
     def __init__(self, k: Kernel, data: View, weights: View, first: View) -> None:
         """`first` has the result's shape, and holds what each sum starts from."""
-        self.k, self.data, self.integer = k, data, data.dtype != "float32"
+        self.k, self.data = k, data
         *self.outer, rows, columns, channels = first.shape
         *steps, last = data.shape[len(self.outer) + 2 :]
         self.steps = [*steps, tiles(last, WORD // data.storage.itemsize)]
-        registers, lanes = k.isa.dot_registers if data.storage.itemsize == 1 else 1, k.isa.lanes
+        registers = k.isa.dot_registers if data.storage.itemsize == 1 else 1
+        lanes = k.isa.lanes
         sizes = math.prod(self.steps), math.prod(self.outer), registers
         self.work = tiling.Work(rows, columns, channels, *sizes)
         self.tile = tiling.best_tile(self.work, k.isa, k.threads)
@@ -87,11 +88,11 @@ class Product:
         sums = k.registers(math.prod(self.tile), self.first.dtype, self.lanes, "sums")
         with self.each() as (_, _, v, slot):
             start = like(sums[0], 0)
-            if self.integer:
+            if self.data.is_integer:
                 first = [at.block, *at.outer, at.top, at.left, v * k.isa.lanes]
                 start = k.load(self.first, first, k.isa.lanes)
             k.set(sums, slot, start)
-        if self.integer or math.prod(self.steps) <= LONG_SUM:
+        if self.data.is_integer or math.prod(self.steps) <= LONG_SUM:
             with k.loops(self.steps, "tap") as tap:
                 self._add_products(at, tap, sums)
         else:
@@ -182,7 +183,7 @@ def starting_sums(k: Kernel, data: View, weights: View, zero: np.ndarray, rank: 
     As `sum((x - zero) * w) = sum(x * w) - sum(zero * w)`, zero points cost nothing at run time.
     """
     first = np.zeros(weights.shape[-1], "float32")
-    if data.dtype != "float32":
+    if data.is_integer:
         is_byte = data.storage.itemsize == 1
         flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min if is_byte else 0
         products = (zero.astype("int32") + flip)[..., None] * weights.array()
@@ -194,7 +195,7 @@ def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weigh
     """One step: a pixel's next word times a vector of weights."""
     lanes, count = lanes_of(total), WORD // data.storage.itemsize
     word = k.read(data, k.address(data, [*index[:-1], index[-1] * count]), count)
-    if data.dtype == "float32":
+    if not data.is_integer:
         return splat(word, lanes) * weights[0] + total
     pixel = splat(tirx.reinterpret("int32", word), lanes)
     if data.dtype == "int16" and k.isa.pairs:

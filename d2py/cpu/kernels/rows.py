@@ -23,8 +23,8 @@ from d2py.cpu.kernels.builder import (
 )
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.pointwise import AHEAD, square, transpose
-from d2py.cpu.views import View, merged
 from d2py.graph.ir import ints, op_name, shape_of
+from d2py.lower.views import View, merged
 
 Combine = Callable[[Expr, Expr], Expr]
 REDUCTIONS: dict[str, tuple[Combine, float]] = {
@@ -35,7 +35,6 @@ REDUCTIONS: dict[str, tuple[Combine, float]] = {
 }
 # Softmax may overlook a NaN in its peak, which is quicker: the NaN then spoils its sum.
 FOLDS = REDUCTIONS | {"peak": (tirx.Max, -math.inf)}
-NORMALIZATIONS = ("nn.softmax", "nn.log_softmax", "nn.layer_norm")
 KEPT_VECTORS = 256  # of a row, on the stack
 SHORT_ROWS = (4, 8, 16)  # lengths that cost less to transpose than to fold lane by lane
 

@@ -76,6 +76,12 @@ def log(k: Kernel, x: Expr) -> Expr:
     return tirx.Select(x > like(x, 0), positive, otherwise)
 
 
+def log1p(k: Kernel, x: Expr) -> Expr:
+    """log(1 + x) = 2 atanh(x / (2 + x)), for x from 0 to 1."""
+    s = k.let(x / (x + like(x, 2)))
+    return s * polynomial(k.let(s * s), [2 / odd for odd in range(1, 14, 2)])
+
+
 def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
     """numerator / (1 + exp(-x)), the heart of sigmoid, SiLU and GELU.
 
@@ -99,7 +105,9 @@ def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
 
 
 def _avx512(k: Kernel, name: str, x: Expr, *more: Expr, rounding: bool) -> Expr:
-    every_lane = [x, tirx.const(0xFFFF, "uint16"), *[tirx.const(4)] * rounding]
+    every_lane = [x, tirx.const(0xFFFF, "uint16")]
+    if rounding:
+        every_lane.append(tirx.const(4))  # the current rounding mode
     name = f"llvm.x86.avx512.{name}.512"
     return k.let(tirx.call_llvm_pure_intrin("float32x16", name, x, *more, *every_lane))
 

@@ -9,7 +9,8 @@ from tvm.tirx import Expr
 from d2py.cpu.kernels import vector_math as vm
 from d2py.cpu.kernels.builder import Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.views import CHANNELS_LAST, Sliding, View
+from d2py.graph.windows import Window
+from d2py.lower.views import CHANNELS_LAST, View
 
 EXACT_TAPS = 2**24 // (255 * 128)  # float32 holds a sum of this many 8-bit products exactly
 FLOAT_TAPS = 1024  # over more, a float32 sum drifts
@@ -18,33 +19,33 @@ FLOAT_TAPS = 1024  # over more, a float32 sum drifts
 def window(
     k: Kernel,
     image: View,
-    weights: View | tuple[int, ...],
+    weights: View | None,
     zero: np.ndarray,
-    sliding: Sliding,
+    geometry: Window,
     epilogue: Formula,
 ) -> None:
-    """The weighted sum of each window, or its maximum if `weights` is only the window's size.
+    """The weighted sum of each window, or its maximum if there are no `weights`.
 
     There is too little arithmetic here to pay for a padded copy, so the kernel skips the rows that
     lie outside the image, and masks the columns.
     """
     image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), (_, height, width, _) = epilogue.shape, image.shape
-    padding, strides, dilation = sliding
-    if isinstance(weights, View):
-        size = weights.shape[2:]
-        if image.dtype == "float32":
-            dtype = "float32" if math.prod(size) <= FLOAT_TAPS else "float64"
-        else:  # products of bytes are whole numbers in float lanes too, and there they are faster
+    size, padding = geometry.size, geometry.padding
+    strides, dilation = geometry.strides, geometry.dilation
+    if weights:
+        if image.is_integer:  # products of bytes are exact in float lanes too, and faster there
             dtype = "float32" if math.prod(size) <= EXACT_TAPS else "int32"
+        else:
+            dtype = "float32" if math.prod(size) <= FLOAT_TAPS else "float64"
         if weights.is_constant:  # laid out channels-last, like the image
             array = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
             weights = View.of(array.astype(dtype)).permute((3, 2, 0, 1))
         taps: View | None = weights.reshape((channels, *size)).permute((1, 2, 0))
         nothing, lanes = 0.0, k.isa.lanes
     else:
-        size, dtype, taps = weights, image.dtype, None
-        nothing = -math.inf if dtype == "float32" else np.iinfo(dtype).min
+        dtype, taps = image.dtype, None
+        nothing = np.iinfo(dtype).min if image.is_integer else -math.inf
         lanes = k.isa.lanes * 4 // min(epilogue.widest, 4)
     lanes, zeros = min(lanes, channels), View.of(zero.astype(dtype))
     most = max(min(k.isa.registers - size[1] - 4, 128 // size[1], 10), 1)

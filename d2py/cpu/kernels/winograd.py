@@ -13,15 +13,15 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.arena import LINE
-from d2py.cpu.decompose import sliding
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, tiling
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Computed, Formula
 from d2py.cpu.kernels.product import WORD
-from d2py.cpu.views import CHANNELS_LAST, Halo, View
 from d2py.graph.ir import dtype_of, is_constant, shape_of
+from d2py.graph.windows import window_of
+from d2py.lower.arena import LINE
+from d2py.lower.views import CHANNELS_LAST, Halo, View
 
 WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
 LOCAL_BYTES = 160 << 10  # of scratch on a thread's stack
@@ -42,12 +42,12 @@ def pays_off(call: relax.Call, isa: InstructionSet) -> bool:
     """With few channels the transforms outweigh the saving; with few patches, the time to read
     weights that are 16/9 as large does."""
     (n, channels, rows, columns), depth = shape_of(call), shape_of(call.args[0])[1]
-    if dtype_of(call) != "float32" and not (isa.pairs and depth <= EXACT_DEPTH):
+    if dtype_of(call) == "int32" and not (isa.pairs and depth <= EXACT_DEPTH):
         return False
     fits = is_constant(call.args[1]) and shape_of(call.args[1])[1:] == (depth, 3, 3)
     wide = min(channels, depth) >= isa.lanes and channels + depth >= 48
     large = min(rows, columns) >= 2 and n * (rows // 2) * (columns // 2) >= 32
-    return sliding(call).is_plain and fits and wide and large
+    return window_of(call).is_plain and fits and wide and large
 
 
 def convolution(
@@ -57,7 +57,7 @@ def convolution(
     dense.fill_padding(k, image, padding, zero)
     image, epilogue = image.padded(padding).permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
-    integer = image.dtype != "float32"
+    integer = image.is_integer
     factor, total = ("int16", "int32") if integer else ("float32", "float32")
     transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
     taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
@@ -120,7 +120,8 @@ def convolution(
                 ):
                     # A patch that stepped back rounds differently from its neighbour, so it must
                     # not write their common pixels: the result would depend on who came last.
-                    fresh = [y + r >= top] * (rows % 2) + [x + c >= left] * (columns % 2)
+                    checks = (y + r >= top, rows), (x + c >= left, columns)
+                    fresh = [check for check, extent in checks if extent % 2]
                     with k.when(tirx.all(tirx.const(True), *fresh)):
                         value = k.let(value >> like(value, 2)) if integer else value
                         epilogue.store(k, [i, y + r, x + c, channel], value)

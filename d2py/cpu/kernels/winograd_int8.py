@@ -13,15 +13,18 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from d2py.cpu.decompose import sliding
 from d2py.cpu.kernels import winograd
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
-from d2py.cpu.views import CHANNELS_LAST, Halo, View
 from d2py.graph.ir import op_name, shape_of
+from d2py.graph.pairs import largest
+from d2py.graph.policy import Narrowing
+from d2py.graph.windows import window_of
+from d2py.lower.views import CHANNELS_LAST, Halo, View
 
-TOP = 127  # the largest pixel
+BITS = 7
+TOP = largest(BITS)  # the largest pixel
 # Whole numbers in place of halves: the two middle lines are halved once they are summed.
 WEIGHT_TRANSFORM = np.sign(winograd.WEIGHT_TRANSFORM).astype("int8")
 OFFSETS = 128, 0, 128, 128  # make each line's differences fit an unsigned byte
@@ -33,7 +36,7 @@ def suits(call: relax.Call) -> bool:
     if op_name(call) != "nn.conv2d":
         return False
     _, depth, *size = shape_of(call.args[1])
-    is_plain = sliding(call).is_plain and call.attrs.groups == 1
+    is_plain = window_of(call).is_plain and call.attrs.groups == 1
     return is_plain and size == [3, 3] and depth >= LEAST_DEPTH and shape_of(call)[2] >= 4
 
 
@@ -41,6 +44,15 @@ def reach(weights: np.ndarray) -> np.ndarray:
     """The largest magnitude that the transform gives each column of three weights."""
     above, middle, below = np.split(weights, 3, axis=2)
     return np.max([abs(above), abs(below), abs(above + below) + abs(middle)], axis=0)
+
+
+def fits(call: relax.Call, zero: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether a layer on seven-bit pixels leaves the room that the algorithm needs in a byte."""
+    return bool(zero.max() <= TOP and suits(call) and reach(weights.astype("int16")).max() <= 127)
+
+
+# The kernel adds up three weights, and rounding may add 1 to each of them.
+NARROWING = Narrowing(BITS, suits, lambda weights: reach(weights) * 127 / 124)
 
 
 def convolution(

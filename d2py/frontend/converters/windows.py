@@ -1,6 +1,5 @@
 """Convolution and pooling. However the source spells its padding, it becomes explicit numbers."""
 
-from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -11,6 +10,7 @@ from d2py.frontend.converters.movement import pad_constant, reshape, scatter, ta
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node, as_tensor
 from d2py.graph.ir import const, dtype_of
+from d2py.graph.windows import Window
 
 # By the number of spatial axes.
 CONV = {1: op.nn.conv1d, 2: op.nn.conv2d, 3: op.nn.conv3d}
@@ -19,62 +19,31 @@ MAX_POOL = {1: op.nn.max_pool1d, 2: op.nn.max_pool2d, 3: op.nn.max_pool3d}
 AVERAGE_POOL = {1: op.nn.avg_pool1d, 2: op.nn.avg_pool2d, 3: op.nn.avg_pool3d}
 
 
-@dataclass
-class Window:
-    """How a kernel slides. Each field has a number for each spatial axis."""
+def _window(node: Node, size: tuple[int, ...]) -> Window:
+    extent = node.shape(0)[2:]
+    rank = len(extent)
+    if not 1 <= rank <= 3:
+        node.refuse(f"{rank} spatial axes are not supported")
+    if tuple(node.attribute("kernel_shape", size)) != size:
+        node.refuse(f"its kernel_shape differs from that of its weights, {size}")
+    strides = tuple(node.attribute("strides") or [1] * rank)
+    dilation = tuple(node.attribute("dilations") or [1] * rank)
+    pads = list(node.attribute("pads") or [0] * 2 * rank)
+    window = Window(extent, size, strides, dilation, tuple(pads))
+    mode = node.attribute("auto_pad") or "NOTSET"
+    if mode != "NOTSET" and (mode not in ("VALID", "SAME_UPPER", "SAME_LOWER") or any(pads)):
+        node.refuse(f"auto_pad={mode!r} with pads={pads} has no clear meaning")
+    if mode.startswith("SAME"):
+        last_start = (np.array(extent) - 1) // strides * strides
+        return _padded(window, last_start - window.slack, mode)
+    return window
 
-    size: np.ndarray  # of the input
-    kernel: np.ndarray
-    strides: np.ndarray
-    dilations: np.ndarray
-    before: np.ndarray
-    after: np.ndarray
 
-    @classmethod
-    def of(cls, node: Node, kernel: tuple[int, ...]) -> "Window":
-        size = np.array(node.shape(0)[2:])
-        if not 1 <= len(size) <= 3:
-            node.refuse(f"{len(size)} spatial axes are not supported")
-        if tuple(node.attribute("kernel_shape", kernel)) != kernel:
-            node.refuse(f"its kernel_shape differs from that of its weights, {kernel}")
-        strides, dilations = (
-            node.attribute(n) or [1] * len(size) for n in ("strides", "dilations")
-        )
-        pads = np.reshape(node.attribute("pads") or [0] * 2 * len(size), (2, -1))
-        window = cls(size, np.array(kernel), np.array(strides), np.array(dilations), *pads)
-        mode = node.attribute("auto_pad") or "NOTSET"
-        if mode not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER") or (
-            mode != "NOTSET" and pads.any()
-        ):
-            node.refuse(f"auto_pad={mode!r} with pads={pads.ravel().tolist()} has no clear meaning")
-        if mode.startswith("SAME"):
-            last_start = (size - 1) // window.strides * window.strides
-            window.share((last_start + window.reach - size).clip(min=0), mode)
-        return window
-
-    @property
-    def reach(self) -> np.ndarray:
-        """The extent of the kernel, with the gaps of its dilation."""
-        return (self.kernel - 1) * self.dilations + 1
-
-    def share(self, total: np.ndarray, mode: str) -> None:
-        """Divides padding between the two ends. The mode says which end gets an odd one."""
-        self.before = total // 2 if mode == "SAME_UPPER" else total - total // 2
-        self.after = total - self.before
-
-    def taps(self, axis: int, count: int) -> np.ndarray:
-        """The positions under each of `count` windows along one axis, those in the padding too."""
-        starts = np.arange(count)[:, None] * self.strides[axis] - self.before[axis]
-        return starts + np.arange(self.kernel[axis]) * self.dilations[axis]
-
-    def options(self) -> dict[str, list[int]]:
-        """The keyword arguments that Relax's convolutions and poolings have in common."""
-        padding = [*self.before.tolist(), *self.after.tolist()]
-        return {
-            "strides": self.strides.tolist(),
-            "dilation": self.dilations.tolist(),
-            "padding": padding,
-        }
+def _padded(window: Window, total: np.ndarray, mode: str) -> Window:
+    """Divides padding between the two ends. The mode says which end gets an odd one."""
+    total = total.clip(min=0)
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return window.with_padding(before, total - before)
 
 
 def _add_bias(node: Node, y: relax.Expr) -> relax.Expr:
@@ -85,8 +54,8 @@ def _add_bias(node: Node, y: relax.Expr) -> relax.Expr:
 
 @converts("Conv")
 def _conv(node: Node) -> relax.Expr:
-    window = Window.of(node, node.shape(1)[2:])
-    if np.any(window.size + window.before + window.after < window.reach):
+    window = _window(node, node.shape(1)[2:])
+    if window.slack.min() < 0:
         node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
     conv, groups = CONV[len(window.size)], node.attribute("group")
     return _add_bias(node, conv(node.tensor(0), node.tensor(1), groups=groups, **window.options()))
@@ -94,18 +63,18 @@ def _conv(node: Node) -> relax.Expr:
 
 @converts("ConvTranspose")
 def _conv_transpose(node: Node) -> relax.Expr:
-    window, mode = Window.of(node, node.shape(1)[2:]), node.attribute("auto_pad")
+    window, mode = _window(node, node.shape(1)[2:]), node.attribute("auto_pad")
     rank, extra = len(window.size), np.array(node.attribute("output_padding", 0))
-    full = (window.size - 1) * window.strides + window.reach + extra
+    full = (np.array(window.extent) - 1) * window.strides + window.reach + extra
     if wanted := node.attribute("output_shape"):
-        window.share((full - wanted[-rank:]).clip(min=0), mode)
+        window = _padded(window, full - wanted[-rank:], mode)
         extra = extra + (wanted[-rank:] - full).clip(min=0)
     elif mode.startswith("SAME"):
-        window.share((full - window.size * window.strides).clip(min=0), mode)
+        window = _padded(window, full - np.multiply(window.extent, window.strides), mode)
     # Here padding crops the result. What output_padding adds beyond the crop is zeros.
     beyond = (extra - window.after).clip(min=0)
-    window.after = (window.after - extra).clip(min=0)
-    inside = np.minimum(beyond, window.strides - 1)
+    window = window.with_padding(window.before, (window.after - extra).clip(min=0))
+    inside = np.minimum(beyond, np.array(window.strides) - 1)
     y = CONV_TRANSPOSE[rank](
         node.tensor(0),
         node.tensor(1),
@@ -119,20 +88,17 @@ def _conv_transpose(node: Node) -> relax.Expr:
 @converts("AveragePool", "LpPool", "MaxPool")
 def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
     x, kernel = node.tensor(0), tuple(node.attribute("kernel_shape"))
-    window, dtype = Window.of(node, kernel), dtype_of(x)
-    padded_end = window.size + window.after
-    steps = (window.before + padded_end - window.reach) / window.strides
+    stated, dtype = _window(node, kernel), dtype_of(x)
+    steps = stated.slack / stated.strides
     counts = np.floor(steps).astype(int) + 1
     if node.attribute("ceil_mode"):
         # One more window may hang over the end, provided that it starts inside the input.
         counts = np.ceil(steps).astype(int) + 1
-        counts[(counts - 1) * window.strides >= window.before + window.size] -= 1
+        starts_outside = (counts - 1) * stated.strides >= np.add(stated.before, stated.extent)
+        counts[starts_outside] -= 1
     if counts.min() < 1:
         node.refuse(f"its input, {node.shape(0)}, is smaller than its kernel")
-    overhang = ((counts - 1) * window.strides + window.reach - window.before - padded_end).clip(
-        min=0
-    )
-    window.after = window.after + overhang
+    window = stated.covering(counts.tolist())
 
     if node.proto.op_type == "MaxPool":
         node.ignore("storage_order")  # of the indices
@@ -145,15 +111,14 @@ def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
         mean = average(powers, kernel, count_include_pad=True, **window.options())
         return op.power(mean * const(np.prod(kernel), dtype), const(1 / p, dtype))
     with_pad = bool(node.attribute("count_include_pad"))
-    if window.dilations.max() == 1 and not (with_pad and overhang.any()):
+    if max(window.dilation) == 1 and not (with_pad and window != stated):
         return average(x, kernel, count_include_pad=with_pad, **window.options())
-    if window.dilations.max() > 1 and with_pad and overhang.any():
+    if max(window.dilation) > 1 and with_pad and window != stated:
         node.refuse("runtimes disagree on ceil_mode together with count_include_pad and dilations")
     # TVM would count other elements than ONNX does: divide by them all, then correct each window.
     shares = []
     for axis, count in enumerate(counts):
-        taps = window.taps(axis, count)
-        counted = taps < padded_end[axis] if with_pad else (taps >= 0) & (taps < window.size[axis])
+        counted = stated.counted(axis, count, with_pad)
         shares.append(kernel[axis] / counted.sum(axis=1).clip(min=1))
     mean = average(x, kernel, count_include_pad=True, **window.options())
     return mean * const(reduce(np.multiply.outer, shares), dtype)
@@ -164,8 +129,7 @@ def _peak_indices(node: Node, window: Window, counts: np.ndarray) -> relax.Expr:
     (n, c, *size), rank = node.shape(0), len(counts)
     coordinates = []  # broadcast together, they have the shape (*counts, *kernel)
     for axis, count in enumerate(counts):
-        taps = window.taps(axis, count)
-        inside = (taps >= 0) & (taps < size[axis])
+        taps, inside = window.taps(axis, count), window.counted(axis, count)
         taps = np.where(inside, taps, taps[np.arange(count), inside.argmax(1), None])
         coordinates.append(np.expand_dims(taps, [a for a in range(2 * rank) if a % rank != axis]))
     read, reported = (
@@ -180,8 +144,10 @@ def _peak_indices(node: Node, window: Window, counts: np.ndarray) -> relax.Expr:
 
 @converts("MaxUnpool")
 def _max_unpool(node: Node) -> relax.Expr:
-    x, window = node.tensor(0), Window.of(node, tuple(node.attribute("kernel_shape")))
-    size = (window.size - 1) * window.strides + window.kernel - window.before - window.after
+    x, window = node.tensor(0), _window(node, tuple(node.attribute("kernel_shape")))
+    size = (
+        (np.array(window.extent) - 1) * window.strides + window.size - window.before - window.after
+    )
     shape = [*node.shape(0)[:2], *size.tolist()]
     if node.setting("output_shape", 2, shape) != shape:
         node.refuse(f"runtimes disagree on an output_shape other than {shape}")

@@ -2,12 +2,11 @@
 
 from tvm import relax
 
-from d2py.cpu.views import View
 from d2py.graph.ir import op_name, shape_of
+from d2py.graph.operators import RESHAPES
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation, slices
-
-MOVES = ("reshape", "permute_dims", "strided_slice", "flip", "broadcast_to")
+from d2py.lower.views import View
 
 
 def cuts(call: relax.Call) -> dict[int, range]:
@@ -18,9 +17,9 @@ def cuts(call: relax.Call) -> dict[int, range]:
 
 
 def moved(call: relax.Call, view: View) -> View | None:
-    """The result of one of `MOVES` as a view of its operand, or None if it has to be copied."""
+    """The result of a `Kind.VIEW` operator as a view of its operand, or None for a copy."""
     op = op_name(call)
-    if op == "reshape":
+    if op in RESHAPES:
         return view.try_reshape(shape_of(call))
     if op == "permute_dims":
         return view.permute(permutation(call))
@@ -59,7 +58,8 @@ def rejoin_slices(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
             source = None
             continue
         continues = value.args[0].same_as(source) and kept.start == end
-        run, end = run + 1 if continues else 1, kept.stop
+        run = run + 1 if continues else 1
+        end = kept.stop
         source = value.args[0] if continues or kept.start == 0 else None
         if source is not None and end == shape_of(source)[axis]:
             joined[-run:], source = [source], None

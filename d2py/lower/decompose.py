@@ -8,12 +8,22 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from d2py.cpu.views import Sliding
-from d2py.graph.constants import dequantized
-from d2py.graph.ir import along, array_of, const, dtype_of, ints, is_constant, op_name, shape_of
+from d2py.graph.ir import (
+    along,
+    array_of,
+    const,
+    dtype_of,
+    ints,
+    is_constant,
+    op_name,
+    shape_of,
+    with_operands,
+)
+from d2py.graph.pairs import dequantized
+from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter, Rule
-from d2py.graph.sampling import nearest_indices, pool_overhang, resize_positions, split_sizes
-from d2py.graph.scales import with_operands
+from d2py.graph.sampling import nearest_indices, resize_positions, split_sizes
+from d2py.graph.windows import covering_window, window_of
 
 EXTREMES = {"argmax": math.inf, "argmin": -math.inf}
 # These get TVM's own kernels, which add one term after another in the type of the operands.
@@ -24,14 +34,6 @@ GENERIC_SUMS = (
     "variance",
     *(f"nn.adaptive_avg_pool{n}d" for n in "123"),
 )
-
-
-def sliding(call: relax.Call) -> Sliding:
-    """A convolution's or a pooling's movement. The padding includes what `ceil_mode` adds."""
-    attrs = call.attrs
-    overhang = (0, 0) if op_name(call) == "nn.conv2d" else pool_overhang(call)
-    padding = tuple(np.add(ints(attrs.padding), [0, 0, *overhang]).tolist())
-    return Sliding(padding, ints(attrs.strides), ints(attrs.dilation))
 
 
 def _split(call: relax.Call, _: Rewriter) -> relax.Expr:
@@ -86,20 +88,17 @@ def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     x, attrs = call.args[0], call.attrs
     if attrs.layout != "NCHW" or dtype_of(x) != "float32":
         return None
-    size, strides, dilation = ints(attrs.pool_size), ints(attrs.strides), ints(attrs.dilation)
-    padding, (_, channels, *extent) = ints(attrs.padding), shape_of(x)
-    counts = []
-    for i, outputs in enumerate(shape_of(call)[2:]):
-        taps = np.arange(outputs)[:, None] * strides[i] + np.arange(size[i]) * dilation[i]
-        low, high = padding[i], padding[i] + extent[i]
-        low, high = (0, high + padding[i + 2]) if attrs.count_include_pad else (low, high)
-        counts.append(((taps >= low) & (taps < high)).sum(1).clip(1))
-    ones = const(np.ones((channels, 1, *size), "int8"))
+    window, channels = window_of(call), shape_of(x)[1]
+    counts = [
+        window.counted(axis, outputs, bool(attrs.count_include_pad)).sum(1).clip(1)
+        for axis, outputs in enumerate(shape_of(call)[2:])
+    ]
+    ones = const(np.ones((channels, 1, *window.size), "int8"))
     if op_name(rewriter.value(x)) == "dequantize":  # these ones keep the sum in integers
         weights = op.dequantize(ones, const(1, "float32"), const(0, "int8"), 0)
     else:
         weights = const(array_of(ones), "float32")
-    sums = op.nn.conv2d(x, weights, strides, sliding(call).padding, dilation, channels)
+    sums = op.nn.conv2d(x, weights, groups=channels, **covering_window(call).options())
     shares = 1 / np.outer(*counts)
     return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
 
@@ -109,11 +108,11 @@ def _transposed_convolution(call: relax.Call, rewriter: Rewriter) -> relax.Expr 
     x, weights, attrs = call.args[0], rewriter.value(call.args[1]), call.attrs
     if op_name(weights) == "dequantize" and all(map(is_constant, weights.args)):
         weights = const(dequantized(weights))
-    is_plain = (attrs.data_layout, attrs.kernel_layout) == ("NCHW", "IOHW")
-    if not (is_plain and is_constant(weights) and ints(attrs.dilation) == (1, 1)):
+    window = window_of(call)
+    if channel_axis(call) != 1 or not is_constant(weights) or window.dilation != (1, 1):
         return None
-    w, groups, (sy, sx) = array_of(weights), attrs.groups, ints(attrs.strides)
-    (n, channels, *extent), size, crop = shape_of(call), shape_of(x)[2:], ints(attrs.padding)[:2]
+    w, groups, (sy, sx) = array_of(weights), attrs.groups, window.strides
+    (n, channels, *extent), size, crop = shape_of(call), window.extent, window.before
     w = np.pad(w, [(0, 0), (0, 0), (0, -w.shape[2] % sy), (0, -w.shape[3] % sx)])
     taps = w.shape[2] // sy, w.shape[3] // sx
     w = w.reshape(groups, -1, channels // groups, taps[0], sy, taps[1], sx)[:, :, :, ::-1, :, ::-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from d2py.cpu.views import Storage
+from d2py.lower.views import Storage
 
 LINE = 64  # bytes: a cache line, and the alignment that TVM assumes
 

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax
 
-from d2py.cpu.families import reads
-from d2py.cpu.fusion import Group
-from d2py.cpu.moves import concat_parts, cuts, moved
-from d2py.cpu.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
-from d2py.graph.ir import Dataflow, dtype_of, ints, op_name, shape_of
+from d2py.graph.ir import Dataflow, dtype_of, op_name, shape_of
 from d2py.graph.sampling import permutation
+from d2py.lower.fusion import Group
+from d2py.lower.moves import concat_parts, cuts, moved
+from d2py.lower.views import CHANNELS_LAST, NO_HALO, Halo, Storage, View, inverse
 
 
 class Placement:
@@ -21,25 +20,23 @@ class Placement:
         self.flow, self.enabled = flow, enabled
         self.outputs = set(flow.outputs)
         self.homes: dict[relax.Expr, View] = {}
-        self.concats = {group.result for group in groups if group.family == "concat"}
-        self.moves = {group.result for group in groups if group.family == "move"}
+        self.concats = {group.result for group in groups if group.role.family == "concat"}
+        self.moves = {group.result for group in groups if group.role.family == "move"}
         self.images: dict[relax.Expr, Halo] = {}  # what convolutions read, and how far around it
         for group in groups:
-            if group.family in ("dense", "winograd", "seven_bit", "window"):
-                call = flow.value(group.anchor)
-                is_padded = group.family in ("dense", "winograd")  # the others mask the border
-                padding = ints(call.attrs.padding) if is_padded else NO_HALO
-                self._require(reads(call, group.family, flow)[0], padding)
+            if group.role.halo is not None:
+                self._require(group.role.reads[0], group.role.halo)
         for group in reversed(groups):  # a slice of channels shares its border with the whole
             call = flow.value(group.result)
             is_slice = op_name(call) == "strided_slice" and group.result in self.moves
             if is_slice and group.result in self.images and set(cuts(call)) == {1}:
                 self._require(call.args[0], self.images[group.result])
         for group in groups:
-            if group.family == "concat":
+            if group.result in self.concats:
                 axis, parts = concat_parts(flow.value(group.result))
-                for part in (part for part, _ in parts if axis == 1 and part in self.images):
-                    self._require(group.result, self.images[part])
+                for part, _ in parts:
+                    if axis == 1 and part in self.images:
+                        self._require(group.result, self.images[part])
 
     def _require(self, var: relax.Expr, halo: Halo) -> None:
         self.images[var] = tuple(np.maximum(self.images.get(var, NO_HALO), halo).tolist())
@@ -53,8 +50,8 @@ class Placement:
                 order, vector_axis = CHANNELS_LAST, 1
             own = View.allocate(shape_of(var), dtype_of(var), order, halo)
             shared = self._inside_reader(var, own) if self.enabled else None
-            fits = shared and shared.holds(halo)
-            if shared and fits and (vector_axis is None or shared.is_contiguous(vector_axis)):
+            takes_vectors = shared and (vector_axis is None or shared.is_contiguous(vector_axis))
+            if shared and shared.holds(halo) and takes_vectors:
                 own = shared
             self.homes[var] = own
         return self.homes[var]

@@ -7,7 +7,6 @@ is only a set of strides, and costs nothing until a kernel reads it.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -15,19 +14,6 @@ from numpy.lib.stride_tricks import as_strided
 CHANNELS_LAST = (0, 2, 3, 1)
 Halo = tuple[int, ...]  # spare pixels at the top, left, bottom and right of an image
 NO_HALO: Halo = (0, 0, 0, 0)
-
-
-class Sliding(NamedTuple):
-    """How a window moves over an image."""
-
-    padding: Halo
-    strides: tuple[int, ...]
-    dilation: tuple[int, ...]
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it takes neighbouring pixels, at every position."""
-        return self.strides == self.dilation == (1, 1)
 
 
 @dataclass(eq=False)
@@ -96,6 +82,10 @@ class View:
     @property
     def is_constant(self) -> bool:
         return self.storage.data is not None
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(np.issubdtype(self.dtype, np.integer))
 
     @property
     def size(self) -> int:

@@ -1,0 +1,19 @@
+"""The steps from a module to kernel calls that hold for any target.
+
+Taught in :doc:`/doc/kernels/network`.
+"""
+
+import tvm
+
+from d2py.graph.constants import fold_constant
+from d2py.graph.rewrite import rewrite
+from d2py.lower import integer
+from d2py.lower.decompose import decompose
+from d2py.lower.moves import rejoin_slices
+
+
+def simplify(mod: tvm.IRModule) -> tvm.IRModule:
+    """An optimized module in the few operators that have kernels, with real integer layers."""
+    mod = rewrite(mod, decompose)
+    mod = rewrite(mod, *integer.RULES)
+    return rewrite(mod, integer.fold_dequantize, fold_constant, rejoin_slices)
