@@ -78,14 +78,18 @@ def _coarse_parts(got: np.ndarray, wanted: np.ndarray) -> Iterator[float]:
     for axis, others in _axes(wanted):
         for run in _score_runs(wanted, others):
             indices = range(run.start, run.stop)
-            yield _coarse_snr(got.take(indices, axis), wanted.take(indices, axis))
+            ours = got.take(indices, axis)
+            # A score is never just below 0. These are other numbers, that happen to be small.
+            if not -FAINT < ours.min() < 0:
+                yield _coarse_snr(ours, wanted.take(indices, axis))
 
 
 def _coarse_snr(got: np.ndarray, wanted: np.ndarray) -> float:
     """8 bits may well double a faint score, which does no harm. Its logarithm hardly moves."""
+    versions = [(got, wanted)]
     if _hold_scores(wanted) and max(np.abs(got).max(), wanted.max()) < FAINT:
-        got, wanted = (np.log(np.maximum(x, NEGLIGIBLE)) for x in (got, wanted))
-    return decibels(np.sum(wanted**2), np.sum((got - wanted) ** 2))
+        versions.append((np.log(got.clip(NEGLIGIBLE)), np.log(wanted.clip(NEGLIGIBLE))))
+    return max(decibels(np.sum(right**2), np.sum((ours - right) ** 2)) for ours, right in versions)
 
 
 def _axes(array: np.ndarray) -> Iterator[tuple[int, tuple[int, ...]]]:

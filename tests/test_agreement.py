@@ -55,6 +55,13 @@ def test_rounding_passes(top):
     assert difference("y", right * (1 + 0.05 * noise), right, coarse=True).snr > INT8 + 10
 
 
+def test_logits_that_happen_to_be_small_are_not_taken_for_faint_scores():
+    rng = np.random.default_rng(0)
+    right = rng.standard_normal((40, 10))
+    right[:, 3] = rng.uniform(0, 0.004, 40)
+    assert difference("y", right + rng.normal(0, 0.005, right.shape), right, coarse=True).snr > 40
+
+
 def test_the_figure_is_signal_to_noise_in_decibels():
     right = np.random.default_rng(0).standard_normal((8, 100))
     found = difference("y", right * 1.001, right)
