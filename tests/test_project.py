@@ -188,3 +188,53 @@ def test_troubleshooting_quotes_messages_that_exist():
     )
     assert quotes
     assert not [quote for quote in quotes if any(p.strip() not in texts for p in quote.split("…"))]
+
+
+def is_condition(node):
+    is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+    is_predicate = isinstance(node, ast.Call) and re.fullmatch(
+        r"bool|any|all|isinstance|(.*\.)?_?(is|has)_\w+", ast.unparse(node.func)
+    )
+    return isinstance(node, ast.Compare) or is_negation or bool(is_predicate)
+
+
+def is_wording(node):
+    """Text with words in it, which is multiplied only to keep it or drop it."""
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return is_text and re.search("[a-z]{2}", node.value) is not None
+
+
+def is_riddle(node):
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+        return any(is_condition(side) or is_wording(side) for side in (node.left, node.right))
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Mult):
+        return is_condition(node.value)
+    if isinstance(node, ast.For | ast.comprehension):
+        return any(isinstance(part, ast.Attribute) for part in ast.walk(node.target))
+    return isinstance(node, ast.Slice) and isinstance(node.step, ast.IfExp)
+
+
+def riddles(source):
+    nodes = filter(is_riddle, ast.walk(ast.parse(source)))
+    return [ast.unparse(node).splitlines()[0].strip() for node in nodes]
+
+
+def test_no_code_multiplies_by_a_condition_or_loops_into_an_attribute():
+    files = [*SOURCES, *ROOT.glob("benchmarks/*.py")]
+    found = {str(path.relative_to(ROOT)): riddles(path.read_text()) for path in files}
+    assert not {path: lines for path, lines in found.items() if lines}
+
+
+@pytest.mark.parametrize(
+    ("riddle", "plain"),
+    [
+        ("[x] * (a > b)", "[x] * (a - b)"),
+        ("(not a) * x", "-a * x"),
+        ("x *= is_wide(a)", "x *= width(a)"),
+        ("'.merged' * merge", "'-' * width"),
+        ("for self.group in groups: pass", "for group in self.groups: pass"),
+        ("pair[:: 1 if a else -1]", "pair if a else pair[::-1]"),
+    ],
+)
+def test_a_riddle_is_told_from_plain_code(riddle, plain):
+    assert riddles(riddle) and not riddles(plain)

@@ -59,6 +59,8 @@ def _is_rough(group: Group) -> bool:
 
     Only after an integer layer: a float layer's result may be asked to round exactly.
     """
+    if group.role.family == "generic":
+        return False
     return dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"
 
 

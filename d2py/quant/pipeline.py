@@ -99,8 +99,8 @@ def assess(plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | 
     """
     snr, output_snr = _measure(plan, grids, calibration) if calibration else ({}, None)
     layers = [
-        Layer(plan.name(v), multiply_adds(plan.flow.value(v)), snr.get(v), plan.in_float.get(v, ""))
-        for v in plan.layers
+        Layer(plan.name(layer), multiply_adds(plan.flow.value(layer)), snr.get(layer), reason)
+        for layer, reason in plan.layers.items()
     ]
     seven_bit = [plan.name(layer) for layer in plan.seven_bit]
     return Report(layers, output_snr, seven_bit)

@@ -46,8 +46,8 @@ class Plan:
     Taught in :doc:`/doc/quantization/writing-the-pass`.
 
     Attributes:
-        layers: Each convolution and matmul.
-        in_float: Those of them that stay in float, each with the reason.
+        layers: Each convolution and matmul, with what the report says of why it stays in float.
+        int8_layers: Those of them that run on integers. The report has nothing to say of these.
         rounded: The tensors that are rounded to 8 bits, each once, for all their readers.
         moved: The tensors that are copies of 8-bit values, with the tensors that they copy from.
         seven_bit: The layers that give up a bit of their input, to run on a faster kernel.
@@ -69,13 +69,13 @@ class Plan:
         self.flow = flow = Dataflow(mod["main"])
         self.keep = {**dict.fromkeys(masks.masked_tensors(flow), masks.REASON), **(keep or {})}
         self.order = [*mod["main"].params, *flow.values]
-        self.layers = layers = [v for v, x in flow.values.items() if row_of(x).kind == Kind.LAYER]
+        layers = [v for v, x in flow.values.items() if row_of(x).kind == Kind.LAYER]
         self._readers = Counter(flow.value(layer).args[1] for layer in layers)
         decoding = {layer for layer in layers if self._decodes(layer)}
-        skipped = self._skipped()
+        skipped = self._skipped(layers)
         reasons = {layer: self._why_float(layer, skipped, decoding) for layer in layers}
-        self.in_float = {layer: reason for layer, reason in reasons.items() if reason}
-        self.int8_layers = [layer for layer in layers if layer not in self.in_float]
+        self.layers = {layer: reason or "" for layer, reason in reasons.items()}
+        self.int8_layers = [layer for layer in layers if reasons[layer] is None]
 
         anchors = self._anchors()
         self.results = {anchor: var for var, anchor in anchors.items() if anchor in reasons}
@@ -227,11 +227,11 @@ class Plan:
             if var in computed and var not in ranked and dtype_of(var) == "float32" and var.ty.ndim
         ]
 
-    def _skipped(self) -> set[relax.Var]:
-        convolutions = [layer for layer in self.layers if self.op(layer) != "matmul"]
+    def _skipped(self, layers: list[relax.Var]) -> set[relax.Var]:
+        convolutions = [layer for layer in layers if self.op(layer) != "matmul"]
         by_name = {
             name: layer
-            for layer in self.layers
+            for layer in layers
             for var in (layer, bias_after(self.flow, layer)[0])
             for name in layer_names(self.flow.value(var))
         }

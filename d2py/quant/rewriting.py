@@ -80,7 +80,8 @@ class _Writer:
             pooled = self.line(var, self.unshifted) + const(offset)
             self.exact[var] = self.graph.emit(pooled, *layer_names(value))
         else:
-            self.exact[var] = self.line(var, None if var in plan.in_float else self.restored)
+            is_float_layer = var in plan.layers and var not in self.int8_layers
+            self.exact[var] = self.line(var, None if is_float_layer else self.restored)
         if var in self.grids:
             self.store(var)
 

@@ -68,7 +68,7 @@ def protect(plan: Plan, calibration: Calibration) -> Plan:
         return Plan(plan.mod, plan.options, {**plan.keep, var: reason})
 
     def in_float(other: Plan) -> float:
-        return sum(work[v] for v in work if v in other.in_float) / max(sum(work.values()), 1)
+        return sum(work[v] for v in work.keys() - other.int8_layers) / max(sum(work.values()), 1)
 
     for layer in work:
         call = plan.flow.value(layer)

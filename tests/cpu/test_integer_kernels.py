@@ -232,5 +232,7 @@ def test_floats_of_a_known_range_compile():
     layers = torch.nn.Conv2d(3, 8, 1), torch.nn.LayerNorm(11), torch.nn.Conv2d(8, 4, 1)
     net, x = torch.nn.Sequential(*layers).eval(), normal(np.random.default_rng(0), 1, 3, 9, 11)
     with pytest.warns(d2py.quant.QuantizationWarning, match="stay in float"):
-        mod = d2py.quantize(d2py.load(net, {"x": x.shape}), [{"x": x}] * 2, preset="accelerator")
+        mod = d2py.quantize(
+            d2py.load(net, {"x": x.shape}), [{"x": x}, {"x": x / 2}], preset="accelerator"
+        )
     assert_close(d2py.build(mod)(x)[0], net(torch.tensor(x)).detach(), tolerance=0.05)
