@@ -175,12 +175,12 @@ def test_same_inputs_give_the_same_model_and_change_nothing():
 
 def test_memory_does_not_grow_with_the_data():
     plan, peaks = quant.annotate(PLAIN), []
-    for count in (20, 200):
+    for count in (20, 920):
         tracemalloc.start()
         quant.calibrate(plan, samples(count))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] < peaks[0] + 100_000  # the 180 further inputs alone take 400,000 bytes
+    assert peaks[1] < peaks[0] + 500_000  # the 900 further inputs alone take 2,000,000 bytes
 
 
 def test_progress_bar(capsys):
