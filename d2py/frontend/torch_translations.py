@@ -111,16 +111,37 @@ def for_capture() -> dict[Any, Callable[..., Any]]:
     def log_sigmoid(x: Any) -> Any:
         return op.Neg(op.Softplus(op.Neg(x)))
 
+    def gathered(x: Any, axis: int, windows: np.ndarray) -> Any:
+        indices = op.Reshape(op.Constant(value_ints=windows.ravel().tolist()), [len(windows), -1])
+        return op.Gather(x, indices, axis=axis)
+
     def adaptive_max_pool(x: Any, sizes: list[int]) -> tuple[Any, Any]:
         shape = x.shape
         for axis, count in enumerate(sizes, len(shape) - len(sizes)):
-            indices = op.Constant(value_ints=_windows(shape[axis], count).ravel().tolist())
-            windows = op.Gather(x, op.Reshape(indices, [count, -1]), axis=axis)
-            x = op.ReduceMax(windows, [axis + 1], keepdims=False)
+            x = op.ReduceMax(
+                gathered(x, axis, _windows(shape[axis], count)), [axis + 1], keepdims=0
+            )
         # The indices are zeros, and the check refuses a model that reads them.
         return x, op.ConstantOfShape(op.Shape(x))
 
+    def adaptive_average_pool(x: Any, sizes: list[int]) -> Any:
+        """The exporter's own writes one addition for each pixel of an uneven window."""
+        shape = list(x.shape)
+        kernel, left_over = np.divmod(shape[-len(sizes) :], sizes)
+        if len(shape) == len(sizes) + 2 and not left_over.any():
+            return op.AveragePool(x, kernel_shape=kernel.tolist(), strides=kernel.tolist())
+        for axis, count in enumerate(sizes, len(shape) - len(sizes)):
+            windows = _windows(shape[axis], count)
+            is_new = np.diff(windows, prepend=-1) > 0
+            shares = op.Constant(value_floats=(is_new / is_new.sum(1)[:, None]).ravel().tolist())
+            shares = op.Reshape(shares, [*windows.shape] + [1] * (len(shape) - 1 - axis))
+            weighted = op.Mul(gathered(x, axis, windows), op.CastLike(shares, x))
+            x = op.ReduceSum(weighted, [axis + 1], keepdims=0)
+        return x
+
     return {
+        aten._adaptive_avg_pool2d.default: adaptive_average_pool,
+        aten._adaptive_avg_pool3d.default: adaptive_average_pool,
         aten.adaptive_max_pool2d.default: adaptive_max_pool,
         aten.adaptive_max_pool3d.default: adaptive_max_pool,
         aten.avg_pool2d.default: average_pool(stock.aten_avg_pool2d, 2),

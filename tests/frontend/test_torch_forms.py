@@ -173,3 +173,10 @@ def test_what_loads_as_a_module_loads_as_torchscript(head, form):
     mod = check(Net(head() if head is Attention else head), form)
     assert "/body/0/Conv" in layers(mod)
     assert head is not keyed or output_names(mod) == ["out", "aux"]
+
+
+def test_uneven_pooling_of_a_large_map_is_a_few_nodes():
+    x, net = torch.rand(1, 2, 90, 130), nn.AdaptiveAvgPool2d(7).eval()
+    mod = d2py.load(net, {"x": x.shape})
+    assert len(layers(mod)) < 20
+    assert_same(run(mod, x.numpy()), [net(x).numpy()], 1e-6)
