@@ -32,6 +32,6 @@ def draw(mod: tvm.IRModule, direction: str = "TB") -> None:
     traffic: Counter[tuple[str, str]] = Counter()
     for source, target, size in found.transfers:
         crosses = isinstance(source, Region) or isinstance(target, Region)
-        traffic[box(source), box(target)] += size * crosses
+        traffic[box(source), box(target)] += size if crosses else 0
     labels = {edge: f" {size:,} bytes" for edge, size in traffic.items() if size}
     diagram(*traffic, colours=colours, labels=labels, direction=direction)

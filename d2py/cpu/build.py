@@ -1,6 +1,5 @@
 """The back end's stages, in order. Taught in :doc:`/doc/kernels/network`."""
 
-import math
 from collections.abc import Collection, Sequence
 
 import tvm
@@ -11,10 +10,10 @@ from d2py.cpu.codegen import compile_module
 from d2py.cpu.generators import generate
 from d2py.cpu.isa import Target, instruction_set
 from d2py.cpu.schedule import Schedule, Step
-from d2py.errors import InputError, UnsupportedError
-from d2py.graph import input_names, layer_name, optimize, output_names
+from d2py.errors import InputError
+from d2py.graph import input_names, optimize, output_names
 from d2py.graph.checks import check_module
-from d2py.graph.ir import MAX_ELEMENTS, bindings, dtype_of, shape_of
+from d2py.graph.ir import dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.lower import simplify
 from d2py.runtime import Model, TensorSpec
@@ -71,7 +70,6 @@ def plan(
 
 def _optimized(mod: tvm.IRModule) -> tvm.IRModule:
     check_module(mod)
-    _check_sizes(mod)
     return optimize(inline_regions(mod))
 
 
@@ -89,13 +87,3 @@ def _schedule(
 def _specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> list[TensorSpec]:
     pairs = zip(names, tensors, strict=True)
     return [TensorSpec(name, shape_of(tensor), dtype_of(tensor)) for name, tensor in pairs]
-
-
-def _check_sizes(mod: tvm.IRModule) -> None:
-    main = mod["main"]
-    for var, value in [*zip(main.params, main.params, strict=True), *bindings(main)]:
-        if isinstance(var.ty, relax.TensorType) and math.prod(shape_of(var)) > MAX_ELEMENTS:
-            raise UnsupportedError(
-                f"{layer_name(value) or var.name!r} has shape {shape_of(var)}, which is over the "
-                "limit of 2**30 elements in a tensor. Use a smaller batch or input."
-            )

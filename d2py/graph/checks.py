@@ -1,15 +1,20 @@
 """Refusing, with a reason, what the passes cannot work on."""
 
+import math
+
 import tvm
 from tvm import relax
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.graph.ir import bindings
+from d2py.graph.ir import MAX_ELEMENTS, bindings, shape_of
 from d2py.graph.names import layer_name
 
 
 def check_module(mod: tvm.IRModule) -> None:
-    """Raises an error unless `mod` has a `main` with static shapes and no branches or effects."""
+    """Raises an error unless `mod` has a `main` with static shapes, and no branches or effects.
+
+    No tensor may have more than `MAX_ELEMENTS` elements.
+    """
     if not isinstance(mod, tvm.IRModule) or "main" not in mod:
         raise InputError(
             f"Expected an IRModule with a function `main`, but got a {type(mod).__name__}. "
@@ -31,4 +36,9 @@ def check_module(mod: tvm.IRModule) -> None:
                 f"The shape of {layer_name(value) or var.name!r} is only known at run time. Fix "
                 "the inputs' shapes with d2py.load(..., shapes=...), or cut the model before it "
                 "with d2py.extract."
+            )
+        if math.prod(shape_of(var)) > MAX_ELEMENTS:
+            raise UnsupportedError(
+                f"{layer_name(value) or var.name!r} has shape {shape_of(var)}, which is over the "
+                "limit of 2**30 elements in a tensor. Use a smaller batch or input."
             )

@@ -108,7 +108,8 @@ class Row:
         with self.each() as (index, x):
             value = function(x)
             if weights:
-                value *= k.read(weights, index[len(self.outer)], lanes, int(not self.across))
+                stride = 0 if self.across else 1  # across rows, all lanes share one weight
+                value *= k.read(weights, index[len(self.outer)], lanes, stride)
             if not self.across and self.extents[-1] % lanes:  # the last vector stepped back
                 fresh = tirx.Ramp(index[-1], 1, lanes) >= splat(self._step * lanes, lanes)
                 value = tirx.Select(fresh, value, like(value, identity))

@@ -37,7 +37,9 @@ def candidates(work: Work, isa: InstructionSet) -> Iterator[Tile]:
     """Every tile that leaves registers for its weights, a pixel and a product."""
     for vectors in range(1, min(tiles(work.channels, isa.lanes), 8) + 1):
         spare = (vectors + 1) * work.operand_registers + 1
-        pixels = min((isa.registers - spare) // vectors, 16) or int(vectors == 1)
+        pixels = min((isa.registers - spare) // vectors, 16)
+        if vectors == 1:  # there is always one tile, even if it has to spill
+            pixels = max(pixels, 1)
         for rows in range(1, min(work.rows, 4) + 1):
             for columns in range(1, min(work.columns, pixels // rows) + 1):
                 yield Tile(rows, columns, vectors)
