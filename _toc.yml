@@ -28,8 +28,8 @@ chapters:
   - file: doc/quantization/index
     sections:
       - file: doc/quantization/arithmetic
-      - file: doc/quantization/calibration
       - file: doc/quantization/writing-the-pass
+      - file: doc/quantization/calibration
       - file: doc/quantization/mobilenet
       - file: doc/quantization/without-data
       - file: doc/quantization/qdq
