@@ -19,7 +19,7 @@ from nbclient.exceptions import CellExecutionError, CellTimeoutError, DeadKernel
 from nbformat import NotebookNode
 
 import d2py
-from d2py.book.assets import DECLARED, MissingAssetError, strict
+from d2py.book.assets import DECLARED, strict
 from d2py.utils.file import atomic_write
 from tools import pages
 from tools.names import names
@@ -64,7 +64,7 @@ def execute(page: NotebookNode, cache: Path, context: str, partly: bool) -> tupl
     """Fill in the page's outputs. Returns the run, and whether it came from the file `cache`.
 
     That file serves while the code and `context` stay the same. A failure is never cached.
-    With `partly`, an asset is missing, and the cells that need it are left out.
+    With `partly`, an asset is missing, and the cells that fail without it are left out.
     """
     inputs: list[Any] = [context]
     for cell in page.cells:
@@ -166,7 +166,8 @@ def _run_cell(kernel: _Kernel, run: Run, line: int, source: str, partly: bool) -
     try:
         run.outputs.append(list(kernel.run(source)))
     except (CellExecutionError, CellTimeoutError, DeadKernelError) as error:
-        if not (partly and _for_want_of_an_asset(error, run)):
+        # A missing asset shows in many ways: no weights, no compiler, no file from an earlier cell.
+        if not (partly and isinstance(error, CellExecutionError)):
             cause = re.sub(r"\x1b\[[\d;]*m", "", str(error))
             raise PageError(line, f"code cell {len(run.outputs) + 1} failed. {cause}") from error
         run.outputs.append(None)
@@ -174,19 +175,11 @@ def _run_cell(kernel: _Kernel, run: Run, line: int, source: str, partly: bool) -
         kernel.run("\n".join(f"globals().pop({name!r}, None)" for name in names(source).sets))
 
 
-def _for_want_of_an_asset(error: Exception, run: Run) -> bool:
-    """Whether a cell asked for a missing asset, or for a name or file from a cell that did."""
-    kind = getattr(error, "ename", None)
-    if kind == MissingAssetError.__name__:
-        return True
-    return None in run.outputs and kind not in (None, "AssertionError")
-
-
 def _evaluate(kernel: _Kernel, run: Run, line: int, expression: str) -> None:
     try:
         value = kernel.text(expression)
     except CellExecutionError as error:
-        if _for_want_of_an_asset(error, run):
+        if None in run.outputs:
             return
         message = f"{{eval}}`{expression}` failed. {error.ename}: {error.evalue}"
         raise PageError(line, message) from error

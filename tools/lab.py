@@ -51,8 +51,10 @@ def _opened(cell: NotebookNode, file: Path) -> Iterator[NotebookNode]:
         written = directives.written_out(text, file)
         for directive, markdown in written.items():
             text = text.replace(directive, markdown)
-        part = new_markdown_cell(text.replace(_ANCHOR, _CELL_ID))
-        part.metadata.opened = {"continues": start > 0, "written_out": list(written.items())}
+        part = new_markdown_cell(text.replace(_ANCHOR, _CELL_ID), metadata=dict(cell.metadata))
+        before = "".join(f"{line}\n" for line in lines[:start])
+        gap = before.removeprefix(before.rstrip("\n"))
+        part.metadata.opened = {"gap": gap, "written_out": list(written.items())}
         if re.fullmatch(r"[a-z0-9_-]{1,64}", anchors.get(start, "")):
             part.id = anchors[start]
         yield part
@@ -66,8 +68,8 @@ def _restored(cells: list[Any]) -> list[Any]:
             cell["source"] = "".join(cell["source"]).replace(_CELL_ID, _ANCHOR)
             for directive, markdown in opened.get("written_out", []):
                 cell["source"] = cell["source"].replace(markdown, directive, 1)
-            if opened.get("continues") and kept and kept[-1]["cell_type"] == "markdown":
-                kept[-1]["source"] += f"\n\n{cell['source']}"
+            if opened.get("gap") and kept and kept[-1]["cell_type"] == "markdown":
+                kept[-1]["source"] += opened["gap"] + cell["source"]
                 continue
         kept.append(cell)
     return kept

@@ -70,10 +70,6 @@ def lab(browser, tmp_path_factory):
         shutil.copytree(ROOT / folder, root / folder)
     for file in ("Makefile", "pyproject.toml"):
         shutil.copy(ROOT / file, root)
-    # Without this, JupyterLab draws only the cells that are in view.
-    settings = home / "lab/user-settings/@jupyterlab/notebook-extension/tracker.jupyterlab-settings"
-    settings.parent.mkdir(parents=True)
-    settings.write_text('{"windowingMode": "none"}')
     private = {f"JUPYTER_{kind}_DIR": str(home) for kind in ("CONFIG", "DATA", "RUNTIME")}
     options = "--no-browser --allow-root --ip=127.0.0.1 --expose-app-in-browser"
     make = ["make", "lab", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.installed"]

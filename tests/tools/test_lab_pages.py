@@ -27,6 +27,8 @@ def open_and_save(manager, name, edit=lambda cells: None):
 
 
 def test_no_page_changes_by_a_byte(manager, tmp_path):
+    template = (tmp_path / "doc/_template.md").read_text()
+    (tmp_path / "doc/spaced.md").write_text(f"{template}## Tight\n\n\n\n## Loose\n")
     for path in sorted(tmp_path.glob("doc/**/*.md")):
         before = path.read_bytes()
         open_and_save(manager, path.relative_to(tmp_path).as_posix())
