@@ -58,11 +58,12 @@ def free_share(seconds: float = 0.05) -> float:
     """The share of its cores' time that this process gets when it tries to use them all."""
     threads, block = default_threads(), bytes(1 << 20)
 
-    def work(_: int) -> float:
-        start, used = time.perf_counter(), time.thread_time()
+    def work(_: int) -> None:
         while time.perf_counter() - start < seconds:
             hashlib.sha256(block)  # lets go of Python's lock, so the threads run side by side
-        return (time.thread_time() - used) / (time.perf_counter() - start)
 
+    # The whole process's time: an engine's threads that still spin are not another program.
+    start, used = time.perf_counter(), time.process_time()
     with ThreadPoolExecutor(threads) as pool:
-        return float(np.mean(list(pool.map(work, range(threads)))))
+        list(pool.map(work, range(threads)))
+    return (time.process_time() - used) / (time.perf_counter() - start) / threads
