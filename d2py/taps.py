@@ -72,10 +72,7 @@ def run_module(
         return with_operands(call, *operands)
 
     with Rewriter(mod).function() as rewriter:
-        if given:
-            rewriter.copy(choose_from_ours)
-        else:
-            rewriter.copy()
+        rewriter.copy(choose_from_ours)
         rewriter.returns([rewriter.new(var) for var in (*taps.values(), *rewriter.old.outputs)])
     model = build(with_names(rewriter.mod, input_names(mod), []))
     results = (model(**feeds) for feeds in inputs)

@@ -16,12 +16,7 @@ from d2py.graph import operators
 from d2py.graph.ir import along, array_of, ints, is_constant, op_name, shape_of
 from d2py.graph.operators import CONVOLUTIONS, Operator
 from d2py.graph.patterns import channel_axis, hardswish_input
-from d2py.graph.sampling import (
-    nearest_indices,
-    resize_positions,
-    slices,
-    split_sizes,
-)
+from d2py.graph.sampling import nearest_indices, resize_positions, slices, split_sizes
 from d2py.graph.windows import covering_window, window_of
 
 Row = Callable[[Tracer], Any]
@@ -92,7 +87,7 @@ def _matmul(op: Tracer, x: Any) -> Any:
 
 
 def _pool(op: Tracer, x: Any) -> Any:
-    name, attrs, rank = op_name(op.call).removeprefix("nn."), op.attrs, len(op.shape) - 2
+    name, attrs = op_name(op.call).removeprefix("nn."), op.attrs
     op.require(attrs.layout.startswith("NC"), "in a layout that is not channels-first")
     pool = getattr(F, name)
     if name.startswith("adaptive"):
@@ -110,12 +105,9 @@ def _pool(op: Tracer, x: Any) -> Any:
     op.require(set(dilation) == {1}, "with dilation")
     if native:
         return pool(x, size, stride, before, False, bool(attrs.count_include_pad))
-    counted = _pad(
-        torch.ones(1, 1, *window.extent), before, after, value=float(attrs.count_include_pad)
-    )
-    share = pool(_pad(counted, (0,) * rank, beyond.tolist()), size, stride).numpy()
+    share = window.divisors(op.shape[2:], bool(attrs.count_include_pad)) / math.prod(size)
     means = pool(_pad(x, before, (after + beyond).tolist()), size, stride)
-    return means / op.member(share, "share")
+    return means / op.member(share.astype("float32"), "share")
 
 
 def _resize(op: Tracer, x: Any) -> Any:

@@ -22,7 +22,7 @@ from d2py.frontend.converters import ADVICE, CONVERTERS, EXPANDED, FOLDED, OWN_S
 from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, computed_as
 from d2py.frontend.reference import summary
 from d2py.frontend.sources import opset_of
-from d2py.frontend.tidy import reads
+from d2py.frontend.tidy import ONNX_DOMAINS, reads
 from d2py.graph.ir import MAX_ELEMENTS, dtype_of, shape_of
 from d2py.graph.names import named, with_names
 from d2py.graph.rewrite import Block
@@ -52,7 +52,7 @@ def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) ->
 
 class _Importer:
     def __init__(self, model: onnx.ModelProto, converters: Mapping[str, Converter]) -> None:
-        self.model, self.own, self.opset = model, converters, opset_of(model)
+        self.own, self.opset = converters, opset_of(model)
         self.builder = relax.BlockBuilder()
         self.values: ChainMap[str, Value] = ChainMap()
         self.types: ChainMap[str, onnx.TypeProto] = ChainMap()
@@ -112,8 +112,8 @@ class _Importer:
         if missing := [name for name in proto.input if name and name not in self.values]:
             raise UnsupportedError(f"nothing computes its input {missing[0]!r}")
         inputs = [self.values[name] if name else None for name in proto.input]
-        node = Node(proto, self.opset, inputs, self.builder, self.model.producer_name)
-        op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+        node = Node(proto, self.opset, inputs, self.builder)
+        op = proto.op_type if proto.domain in ONNX_DOMAINS else f"{proto.domain}.{proto.op_type}"
         own = self.own.get(op) or self.own.get(proto.op_type)
         if op == "If":
             taken = "then_branch" if np.all(node.setting("condition", 0)) else "else_branch"

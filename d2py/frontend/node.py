@@ -39,7 +39,6 @@ class Node:
     opset: int
     inputs: Sequence[Value | None]
     builder: relax.BlockBuilder
-    producer: str = ""  # the program that wrote the model
     schema: onnx.defs.OpSchema | None = None
     # What ONNX's own inference says of the first output.
     output_dtype: np.dtype = np.dtype("float32")  # noqa: RUF009

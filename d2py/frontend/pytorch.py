@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 
 from d2py.errors import InputError, UnsupportedError
 from d2py.frontend.reference import summary
-from d2py.frontend.tidy import Shapes, as_shape, reads
+from d2py.frontend.tidy import Shapes, as_shape, varying
 from d2py.frontend.torch_check import Tensors, check
 from d2py.frontend.torch_exporters import arguments, capture, copy_of, quiet, trace
 from d2py.frontend.torch_program import TRAINING, Program
@@ -75,16 +75,14 @@ def _routes(module: torch.nn.Module, inputs: Tensors) -> Iterator[tuple[Callable
         yield capture, lambda: module
 
 
-def _has_open_shapes(graph: onnx.GraphProto, varying: set[str]) -> bool:
-    """Whether the graph has a loop, a growing list, or a mask that depends on `varying` tensors."""
+def _has_open_shapes(graph: onnx.GraphProto, inputs: set[str]) -> bool:
+    """Whether the graph has a loop, a growing list, or a mask that depends on the `inputs`."""
+    varies = varying(graph, inputs)
     for node in graph.node:
-        varies = not varying.isdisjoint(reads(node))
-        if node.op_type in OPEN or (varies and node.op_type == "NonZero"):
+        if node.op_type in OPEN or (node.op_type == "NonZero" and node.input[0] in varies):
             return True
-        if any(_has_open_shapes(attribute.g, varying) for attribute in node.attribute):
+        if any(_has_open_shapes(a.g, varies) for a in node.attribute if a.HasField("g")):
             return True
-        if varies and node.op_type not in ("Shape", "Size"):
-            varying.update(node.output)
     return False
 
 

@@ -7,6 +7,8 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from d2py.frontend.tidy import ONNX_DOMAINS, varying
+
 # Where a rounding error in an operand can change the result by a whole step, or reorder it.
 CHOICES = {
     *("ArgMax", "ArgMin", "Hardmax", "TopK"),
@@ -53,14 +55,9 @@ def choice_inputs(model: onnx.ModelProto) -> list[str]:
 
     Taught in :doc:`/doc/frontends/wrong-import`.
     """
-    varying, found = {value.name for value in model.graph.input}, []
-    for node in model.graph.node:
-        operands = [name for name in node.input if name in varying]
-        if operands and node.op_type not in ("Shape", "Size"):
-            varying.update(node.output)
-        if _chooses(node):
-            found += operands
-    return list(dict.fromkeys(found))
+    varies = varying(model.graph, (value.name for value in model.graph.input))
+    operands = (name for node in filter(_chooses, model.graph.node) for name in node.input)
+    return [name for name in dict.fromkeys(operands) if name in varies]
 
 
 def _chooses(node: onnx.NodeProto) -> bool:
@@ -83,7 +80,7 @@ def _make_sigmoids_exact(graph: onnx.GraphProto) -> None:
     """ONNX Runtime's own sigmoid may be off by 1e-7, which is the whole of a small score."""
     nodes: list[onnx.NodeProto] = []
     for node in graph.node:
-        is_sigmoid = node.op_type == "Sigmoid" and node.domain in ("", "ai.onnx")
+        is_sigmoid = node.op_type == "Sigmoid" and node.domain in ONNX_DOMAINS
         nodes += _exact_sigmoid(node.input[0], node.output[0]) if is_sigmoid else [node]
     del graph.node[:]
     graph.node.extend(nodes)

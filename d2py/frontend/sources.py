@@ -12,7 +12,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.frontend.tidy import Shapes, fix_inputs, name_nodes, order_nodes
+from d2py.frontend.tidy import ONNX_DOMAINS, Shapes, fix_inputs, name_nodes, order_nodes
 
 if TYPE_CHECKING:
     import torch
@@ -64,7 +64,7 @@ def read_onnx(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
 
 def opset_of(model: onnx.ModelProto) -> int:
     """The version of ONNX's own operators that the model uses."""
-    versions = (entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    versions = (entry.version for entry in model.opset_import if entry.domain in ONNX_DOMAINS)
     return max(versions, default=OLDEST_OPSET)
 
 

@@ -1,7 +1,7 @@
 """Tidying an ONNX graph: inputs of fixed shapes, and live nodes in order under unique names."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -9,6 +9,7 @@ import onnx
 from d2py.errors import InputError, UnsupportedError
 
 Shapes = Mapping[str, Any]  # each value is a shape, or an example array that has one
+ONNX_DOMAINS = ("", "ai.onnx")  # two names for that of ONNX's own operators
 
 
 def as_shape(name: str, given: Any) -> tuple[int, ...]:
@@ -80,6 +81,15 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
         for inner in attribute.g.node:
             yield from reads(inner)
         yield from (value.name for value in attribute.g.output)
+
+
+def varying(graph: onnx.GraphProto, inputs: Iterable[str]) -> set[str]:
+    """These tensors, and all that depend on their values and not only on their shapes."""
+    found = set(inputs)
+    for node in graph.node:
+        if node.op_type not in ("Shape", "Size") and found.intersection(reads(node)):
+            found.update(node.output)
+    return found
 
 
 def order_nodes(graph: onnx.GraphProto) -> None:

@@ -1,8 +1,7 @@
 """The check that an exported ONNX model computes what its PyTorch module does."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -11,34 +10,17 @@ import torch
 from d2py.agreement import difference
 from d2py.errors import UnsupportedError
 from d2py.frontend.reference import choice_inputs, run_onnx
-from d2py.frontend.tidy import order_nodes, reads
+from d2py.frontend.tidy import ONNX_DOMAINS, order_nodes, reads
 from d2py.frontend.torch_choices import SharedChoices
 from d2py.frontend.torch_exporters import arguments, copy_of
 from d2py.frontend.torch_writes import tensors_in
 
 Tensors = dict[str, torch.Tensor]
+Arrays = dict[str, np.ndarray]
 # The least signal to noise, in dB. In 8 bits, one rounding that falls the other way upsets more.
 LIMIT, HALF_LIMIT, QUANTIZED_LIMIT = 60, 30, 20
 NUDGE = 8  # rounding errors, by which an input is changed to see how far the model magnifies them
 MARGIN = 30  # dB, by which the export may be farther off than that
-
-
-class Run(NamedTuple):
-    """What PyTorch computed."""
-
-    outputs: list[np.ndarray]
-    chosen_from: dict[str, np.ndarray]  # its own values for the arrays that it was given
-    ranked_nan: bool
-
-
-def run_torch(
-    module: torch.nn.Module, inputs: Tensors, choose_from: Mapping[str, np.ndarray] | None = None
-) -> Run:
-    """Runs a copy of the module. It ranks, compares and rounds the arrays of `choose_from`."""
-    choices, module = SharedChoices(choose_from or {}), copy_of(module)
-    with torch.no_grad(), choices if choose_from else nullcontext():
-        result = module(*arguments(inputs))
-    return Run([t.numpy(force=True) for t in tensors_in(result)], choices.own, choices.ranked_nan)
 
 
 def check(model: onnx.ModelProto, module: torch.nn.Module, examples: Tensors) -> None:
@@ -74,43 +56,49 @@ def _judge(
     outputs, operands = [value.name for value in model.graph.output], choice_inputs(model)
     try:
         results = run_onnx(model, {name: x.numpy() for name, x in inputs.items()}, operands)
+        got = dict(zip([*outputs, *operands], results, strict=True))
+        choose_from = {name: got[name] for name in operands}
+        wanted, ranked_nan = _run_torch(module, inputs, names, choose_from)
     except Exception:
         if _refuses(module, inputs):
             return False
         raise
-    got = dict(zip([*outputs, *operands], results, strict=True))
-    choose_from = {name: got[name] for name in operands}
-
-    def by_name(run: Run) -> dict[str, np.ndarray]:
-        return run.chosen_from | dict(zip(names, run.outputs, strict=True))
-
-    try:
-        run = run_torch(module, inputs, choose_from)
-    except Exception:
-        if _refuses(module, inputs):
-            return False
-        raise
-    if run.ranked_nan:
+    if ranked_nan:
         return False
     quantized = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
     halved = any(x.dtype == torch.float16 for x in [*inputs.values(), *module.parameters()])
     limit = QUANTIZED_LIMIT if quantized else HALF_LIMIT if halved else LIMIT
-    wanted, nearby = by_name(run), None
+    nearby = None
     for name in (known for known in wanted if known in got):
         snr = _snr(got[name], wanted[name], quantized)
         if snr >= limit:
             continue
-        nearby = nearby or by_name(run_torch(module, _nudged(inputs), choose_from))
+        nearby = nearby or _run_torch(module, _nudged(inputs), names, choose_from)[0]
         own_noise = _snr(nearby.get(name, wanted[name]), wanted[name], quantized)
         if snr < own_noise - MARGIN or got[name].shape != wanted[name].shape:
             raise UnsupportedError(f"the exported {name!r} differs from PyTorch's, for {kind}")
-    return not all(x.size and np.isnan(x).all() for x in run.outputs)
+    return not all(wanted[name].size and np.isnan(wanted[name]).all() for name in names)
+
+
+def _run_torch(
+    module: torch.nn.Module, inputs: Tensors, names: list[str], choose_from: Arrays
+) -> tuple[Arrays, bool]:
+    """Runs a copy of the module, which ranks, compares and rounds the arrays of `choose_from`.
+
+    Returns its own values for those and for the outputs, and whether it ranked a NaN.
+    """
+    choices, module = SharedChoices(choose_from), copy_of(module)
+    with torch.no_grad(), choices if choose_from else nullcontext():
+        result = module(*arguments(inputs))
+    outputs = [tensor.numpy(force=True) for tensor in tensors_in(result)]
+    return choices.own | dict(zip(names, outputs, strict=True)), choices.ranked_nan
 
 
 def _refuses(module: torch.nn.Module, inputs: Tensors) -> bool:
     """Whether the module itself fails on these inputs, as where it asserts their range."""
     try:
-        run_torch(module, inputs)
+        with torch.no_grad():
+            copy_of(module)(*arguments(inputs))
     except Exception:
         return True
     return False
@@ -133,7 +121,7 @@ def _nudged(inputs: Tensors) -> Tensors:
 
 def _runnable_part(model: onnx.ModelProto) -> onnx.ModelProto:
     """Without what follows an operator of the user's own, which only their converter knows."""
-    defined = {"", "ai.onnx", *(function.domain for function in model.functions)}
+    defined = {*ONNX_DOMAINS, *(function.domain for function in model.functions)}
     unknown: set[str] = set()
     for node in model.graph.node:
         if node.domain not in defined or unknown.intersection(reads(node)):

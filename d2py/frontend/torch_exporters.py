@@ -1,15 +1,14 @@
 """PyTorch's two ONNX exporters."""
 
 import copy
-import functools
 import inspect
 import io
 import logging
 import re
 import warnings
 from ast import literal_eval
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator
+from contextlib import ContextDecorator, contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -111,7 +110,7 @@ def capture(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.M
         program = module.program
     else:
         program = copy_of(module)
-        program.forward = _without_data(program.forward)
+        program.forward = _DataAsDetach()(program.forward)
     options = {"input_names": list(inputs), "output_names": outputs, "opset_version": OPSET}
     exported = torch.onnx.export(
         program,
@@ -132,7 +131,7 @@ def capture(module: torch.nn.Module, inputs: dict, outputs: list[str]) -> onnx.M
     return model
 
 
-class _DataAsDetach(TorchFunctionMode):
+class _DataAsDetach(TorchFunctionMode, ContextDecorator):
     """torch.export cannot follow `.data`, which without gradients is the same as `detach()`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,15 +140,6 @@ class _DataAsDetach(TorchFunctionMode):
         if func == torch.Tensor.data.__set__:
             return args[0].detach().copy_(args[1])
         return func(*args, **(kwargs or {}))
-
-
-def _without_data(forward: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(forward)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with _DataAsDetach():
-            return forward(*args, **kwargs)
-
-    return wrapped
 
 
 def _last_name(path: str) -> str:

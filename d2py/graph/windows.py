@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 from tvm import relax
@@ -61,6 +62,11 @@ class Window:
         if with_padding:
             return taps < self.extent[axis] + self.after[axis]
         return (taps >= 0) & (taps < self.extent[axis])
+
+    def divisors(self, counts: Sequence[int], with_padding: bool) -> np.ndarray:
+        """What an average divides its sum by, at each position of a result of the size `counts`."""
+        counted = (self.counted(axis, count, with_padding) for axis, count in enumerate(counts))
+        return reduce(np.multiply.outer, (taps.sum(axis=1).clip(min=1) for taps in counted))
 
     def options(self) -> dict[str, tuple[int, ...]]:
         """The keyword arguments that Relax's convolutions and poolings have in common."""

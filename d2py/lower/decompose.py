@@ -89,17 +89,13 @@ def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if attrs.layout != "NCHW" or dtype_of(x) != "float32":
         return None
     window, channels = window_of(call), shape_of(x)[1]
-    counts = [
-        window.counted(axis, outputs, bool(attrs.count_include_pad)).sum(1).clip(1)
-        for axis, outputs in enumerate(shape_of(call)[2:])
-    ]
     ones = const(np.ones((channels, 1, *window.size), "int8"))
     if op_name(rewriter.value(x)) == "dequantize":  # these ones keep the sum in integers
         weights = op.dequantize(ones, const(1, "float32"), const(0, "int8"), 0)
     else:
         weights = const(array_of(ones), "float32")
     sums = op.nn.conv2d(x, weights, groups=channels, **covering_window(call).options())
-    shares = 1 / np.outer(*counts)
+    shares = 1 / window.divisors(shape_of(call)[2:], bool(attrs.count_include_pad))
     return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
 
 

@@ -14,8 +14,6 @@ def _matrix(node: Node, index: int, flag: str) -> relax.Expr:
     x = node.value(index)
     if not node.attribute(flag):
         return as_tensor(x)
-    if len(node.shape(index)) != 2:
-        node.refuse(f"{flag} is supported on matrices only")
     return as_tensor(x.T) if isinstance(x, np.ndarray) else op.permute_dims(x)
 
 

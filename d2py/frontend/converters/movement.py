@@ -81,6 +81,15 @@ def _concat(node: Node) -> relax.Expr:
     return op.concat(parts, axis % len(node.shape(0))) if len(parts) > 1 else parts[0]
 
 
+def split(node: Node, x: relax.Expr, sections: int | list[int], axis: int = -1) -> list[relax.Expr]:
+    """`x` in so many equal parts, or cut at these positions. Relax refuses to make only one."""
+    x = node.emit(x)
+    if sections in (1, []):
+        return [x]
+    parts = node.emit(op.split(x, sections, axis % x.ty.ndim))
+    return [node.emit(parts[index]) for index in range(len(parts.ty.fields))]
+
+
 def _split(node: Node, sizes: Sequence[int]) -> list[Value]:
     x, shape = node.value(0), node.shape(0)
     axis, ends = node.attribute("axis") % len(shape), np.cumsum(sizes).tolist()
@@ -88,11 +97,7 @@ def _split(node: Node, sizes: Sequence[int]) -> list[Value]:
         node.refuse(f"it splits {shape[axis]} elements into {list(sizes)}")
     if isinstance(x, np.ndarray):
         return list(np.split(x, ends[:-1], axis))
-    cuts = sorted(set(ends) - {0, shape[axis]})
-    parts = iter([x])
-    if cuts:
-        whole = node.emit(op.split(x, cuts, axis))
-        parts = iter([node.emit(whole[i]) for i in range(len(cuts) + 1)])
+    parts = iter(split(node, x, sorted(set(ends) - {0, shape[axis]}), axis))
     empty = np.zeros((*shape[:axis], 0, *shape[axis + 1 :]), dtype_of(x))
     return [next(parts) if size else empty for size in sizes]
 

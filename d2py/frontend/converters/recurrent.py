@@ -1,12 +1,13 @@
 """Recurrent layers. The length is fixed, so each step becomes ordinary operators."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from d2py.frontend.converters.movement import reshape, take
+from d2py.frontend.converters.movement import reshape, split, take
 from d2py.frontend.converters.table import converts
 from d2py.frontend.node import Node
 from d2py.graph.ir import const, dtype_of, shape_of
@@ -79,7 +80,7 @@ class _Cell:
 
     def __init__(self, node: Node, direction: int, activations: Sequence[Activation]) -> None:
         self.node, self.direction, self.activations = node, direction, activations
-        self.dtype = dtype_of(node.tensor(0))
+        self.dtype, self.split = dtype_of(node.tensor(0)), partial(split, node)
         rows = node.shape(RECURRENCE)[1]
         self.recurrence = node.emit(op.permute_dims(self.input(RECURRENCE)))
         biases = const(np.zeros(2 * rows), self.dtype)
@@ -90,13 +91,6 @@ class _Cell:
     def input(self, position: int, axis: int = 0) -> relax.Expr:
         """This direction's part of one of the node's inputs."""
         return self.node.emit(take(self.node.tensor(position), np.array(self.direction), axis))
-
-    def split(self, x: relax.Expr, sections: int | list[int], axis: int = -1) -> list[relax.Expr]:
-        x = self.node.emit(x)
-        if sections == 1:
-            return [x]
-        parts = self.node.emit(op.split(x, sections, axis % x.ty.ndim))
-        return [self.node.emit(parts[index]) for index in range(len(parts.ty.fields))]
 
     def gate(self, function: int, x: relax.Expr) -> relax.Expr:
         """One of the activations, after the node's `clip`."""

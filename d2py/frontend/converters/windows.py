@@ -1,7 +1,5 @@
 """Convolution and pooling. However the source spells its padding, it becomes explicit numbers."""
 
-from functools import reduce
-
 import numpy as np
 from tvm import relax
 from tvm.relax import op
@@ -116,12 +114,8 @@ def _pool(node: Node) -> relax.Expr | tuple[relax.Expr, ...]:
     if max(window.dilation) > 1 and with_pad and window != stated:
         node.refuse("runtimes disagree on ceil_mode together with count_include_pad and dilations")
     # TVM would count other elements than ONNX does: divide by them all, then correct each window.
-    shares = []
-    for axis, count in enumerate(counts):
-        counted = stated.counted(axis, count, with_pad)
-        shares.append(kernel[axis] / counted.sum(axis=1).clip(min=1))
     mean = average(x, kernel, count_include_pad=True, **window.options())
-    return mean * const(reduce(np.multiply.outer, shares), dtype)
+    return mean * const(np.prod(kernel) / stated.divisors(counts.tolist(), with_pad), dtype)
 
 
 def _peak_indices(node: Node, window: Window, counts: np.ndarray) -> relax.Expr:
