@@ -42,7 +42,7 @@ def export(source: torch.nn.Module | ExportedProgram, shapes: Shapes) -> onnx.Mo
         torch.inference_mode(False),  # in which tensors do not count their writes
         torch.jit.optimized_execution(False),  # which would fuse TorchScript's operators
     ):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)  # torch.manual_seed would reseed each GPU too
         inputs = _inputs(module, shapes)
         outputs = _output_names(module, inputs)
         for exporter, form in _routes(module, inputs):

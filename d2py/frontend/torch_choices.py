@@ -40,7 +40,7 @@ class SharedChoices(TorchDispatchMode):
         if _rounds(func, args, kwargs):
             position = 1 if func is aten.copy_.default else 0
             args = (*args[:position], self._shared(args[position]), *args[position + 1 :])
-        elif kind in ("div", "floor_divide", "remainder") and args[0].is_floating_point():
+        elif kind in ("div", "floor_divide", "remainder") and _on_floats(*args[:2]):
             if (result := self._divide(kind, *args, **kwargs)) is not None:
                 return args[0].copy_(result) if in_place else result
         elif kind in CHOICES and (kind not in ("max", "min") or len(func._schema.returns) == 2):
@@ -83,6 +83,11 @@ class SharedChoices(TorchDispatchMode):
         if distances[name] > NEAR:
             return x
         return torch.empty_like(x).copy_(alike[name])  # in the same order in memory
+
+
+def _on_floats(a: Any, b: Any) -> bool:
+    """Either operand may be a plain number, as in `2.0 % x`."""
+    return torch.result_type(a, b).is_floating_point
 
 
 def _rounds(func: Any, args: Any, kwargs: Any) -> bool:

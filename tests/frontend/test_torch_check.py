@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, parser
 from torch.nn import functional as F
 
 from d2py.book import models
 from d2py.errors import UnsupportedError
 from d2py.frontend import read_onnx, run_onnx
+from d2py.frontend.reference import choice_inputs
 from d2py.frontend.torch_check import check
 from tests.frontend.models import Function
 
@@ -76,6 +77,32 @@ def test_near_ties_that_fall_the_other_way(choose):
     pairs = zip(run_onnx(model, {"x": x.numpy()}), torch.utils._pytree.tree_leaves(tied(x)))
     assert not all(np.allclose(got, wanted, atol=0.1) for got, wanted in pairs)
     check_against(model, tied)
+
+
+@pytest.mark.parametrize("divide", [torch.div, torch.floor_divide, torch.remainder])
+def test_a_plain_number_divided_by_a_tensor(divide):
+    def function(x):
+        return divide(2.0, x.abs() + 0.3), x.argmax(1)
+
+    check_against(exported(function), function)
+
+
+def test_a_choice_from_the_result_of_a_branch():
+    model = parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[4] x) => (int64[1] best) <bool taken = {1}> {
+            y = If <then_branch = a () => (float[4] p) { p = Relu(x) },
+                    else_branch = b () => (float[4] q) { q = Neg(x) }> (taken)
+            best = ArgMax(y)
+        }""")
+    assert choice_inputs(model) == ["y"]
+
+
+def test_the_random_numbers_of_the_caller_are_left_alone(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda _: pytest.fail("reseeds the GPU"))
+    before = torch.get_rng_state()
+    exported(torch.relu)
+    assert torch.equal(before, torch.get_rng_state())
 
 
 def test_inputs_outside_a_models_domain_are_passed_over():
