@@ -75,12 +75,14 @@ class Team:
         skipped = -words.ctypes.data % (ROW * words.itemsize)  # bytes, up to a row's boundary
         self.board = words[skipped // words.itemsize :]
         self.board[TASKS] = self.tasks = 1
+        self.rows = rows
         self.address = self.board.ctypes.data
         self.wanted = 0  # threads, while a call runs
         self.awake: list[threading.Event] = []
 
     def wake(self, threads: int) -> None:
         """Has `threads - 1` helpers watch the board. It does not wait for them."""
+        threads = min(threads, self.rows)  # the launcher writes a row for each, unchecked
         if self.tasks != threads:
             self.board[TASKS] = self.tasks = threads
         self.wanted = threads
@@ -107,9 +109,10 @@ def _borrow(threads: int) -> Team | None:
     try:
         return _idle.pop()
     except IndexError:
-        if _teams and (len(_teams) + 1) * threads > len(usable_cores()):
+        cores = len(usable_cores())
+        if _teams and (len(_teams) + 1) * threads > cores:
             return None
-        team = Team(os.cpu_count() or threads)
+        team = Team(max(os.cpu_count() or 1, cores))  # PYTHON_CPU_COUNT may understate the first
         _teams.append(team)
         return team
 

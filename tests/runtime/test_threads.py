@@ -13,7 +13,7 @@ from tvm import relax
 from tvm.script import tirx as T
 
 import d2py
-from d2py.runtime import threads
+from d2py.runtime import team, threads
 from d2py.utils.cores import usable_cores
 from tests.cpu.support import assert_close, module
 from tests.runtime.support import in_new_process, linux_only
@@ -92,6 +92,18 @@ def test_a_failed_task_fails_its_call_and_no_other(visited, failing):
         model(X)
     failures.clear()
     np.testing.assert_array_equal(model(X)[0], X + 1)
+
+
+@two_cores
+@pytest.mark.parametrize("asked", [2, 500])
+def test_a_team_has_a_row_for_each_task_whatever_python_counts(model, toy, monkeypatch, asked):
+    model(*toy[1])  # installs the launcher
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)  # as with PYTHON_CPU_COUNT=1
+    monkeypatch.setattr(team, "_idle", [])
+    monkeypatch.setattr(team, "_teams", [])
+    team.run(lambda: None, asked)
+    (board,) = (each.board for each in team._teams)
+    assert 2 <= board[team.TASKS] <= len(board) // team.ROW
 
 
 def test_a_kernel_with_a_barrier_between_its_loops_is_right():
