@@ -1,7 +1,7 @@
 """Step two: running the float model on samples, to see what values each tensor takes."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,12 +50,6 @@ class Calibration:
         for var, seen in self.statistics.items():
             seen.add(found[var])
         return found
-
-    @property
-    def trial_groups(self) -> list[list[Sample]]:
-        """What roundings are tried out on. Stand-ins take the place of up to half the samples."""
-        kept = max(len(self.samples) - len(self.stand_ins), len(self.stand_ins))
-        return [self.samples[:kept], self.stand_ins] if self.stand_ins else [self.samples]
 
 
 def room_for_samples(plan: Plan) -> int:
@@ -125,7 +119,7 @@ def _is_blank(array: np.ndarray) -> bool:
 
 def _checked(sample: Any, index: int, mod: tvm.IRModule) -> Sample:
     """Copies of a sample's arrays, in the order of the model's inputs."""
-    names: Sequence[str] = input_names(mod)
+    names = input_names(mod)
     if not isinstance(sample, Mapping) or set(sample) != set(names):
         what = f"has {list(sample)}" if isinstance(sample, Mapping) else "is no dict"
         raise InputError(

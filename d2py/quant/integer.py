@@ -36,7 +36,7 @@ from d2py.graph.scales import as_affine
 from d2py.graph.windows import window_of
 from d2py.quant.masks import masked_tensors
 from d2py.quant.options import Options, QuantizationWarning
-from d2py.quant.plan import upstream
+from d2py.quant.plan import reachable
 
 # A smooth activation's gate is looked up in a table: its step, its steps from 0, and what 1 is.
 TABLE_STEP, TABLE_REACH, TABLE_ONE = 1 / 64, 640, 2**14
@@ -60,7 +60,7 @@ def to_integer(mod: tvm.IRModule, rounding: str = "upward") -> tvm.IRModule:
         lowering = _Lowering(graph, Options(rounding=rounding).rounding)
         lines = graph.old.values
         quantizes = [var for var, value in lines.items() if op_name(value) == "quantize"]
-        inner = upstream(quantizes, lambda var: operands(lines[var]) if var in lines else [])
+        inner = reachable(quantizes, lambda var: operands(graph.old.value(var)))
         left = []
         for var, value in lines.items():
             if not lowering.lower(var, var in inner):
@@ -97,15 +97,13 @@ class _Lowering:
             return True
         elif known and len(known) == len(data) and (inner or op in ("nn.conv2d", "matmul")):
             found = None if var in self.masked else self.compute(value, *known)
-        if found is None:
+        if found is not None:
+            self.fixed[var] = found
+        if found is None or isinstance(var.ty, relax.TupleType):
             graph.replace(var, graph.emit(graph.new(value)))
-            return op == "dequantize" or not (inner and known)
-        self.fixed[var] = found
-        if not isinstance(var.ty, relax.TupleType):
-            graph.replace(var, self.real(found))
         else:
-            graph.replace(var, graph.emit(graph.new(value)))
-        return True
+            graph.replace(var, self.real(found))
+        return var in self.fixed or not (inner and known)
 
     def compute(self, call: relax.Expr, x: Fixed, *more: Fixed) -> Fixed | None:
         """The integer form of one operator, or None if it has none."""
@@ -133,10 +131,11 @@ class _Lowering:
             return self.mean(call, x)
         if op == "nn.softmax" and uniform and dtype_of(x.integers) == "int8":
             return self.softmax(x, int(call.attrs.axis))
-        if op == "concat" and uniform and len(operands(call)) == 1 + len(more):
-            return self.concat(call, [x, *more])
+        if op == "concat":
+            has_constants = len(operands(call)) > 1 + len(more)
+            return self.concat(call, [x, *more]) if uniform and not has_constants else None
         pads_zeros = op == "nn.pad" and not call.attrs.pad_value
-        if (only_copies(call) or pads_zeros) and uniform and op != "concat":
+        if (only_copies(call) or pads_zeros) and uniform:
             moved = self.emit(with_operands(call, x.integers, *call.args[1:]))
             return Fixed(moved, x.scale.reshape(()), x.limit.max())
         return None
@@ -187,31 +186,29 @@ class _Lowering:
         return Fixed(shifted, np.asarray(scale), x.limit + scale)
 
     def layer(self, call: relax.Call, x: Fixed, w: Fixed) -> Fixed | None:
-        axis = channel_axis(call)
         if {dtype_of(x.integers), dtype_of(w.integers)} != {"int8"} or x.scale.size > 1:
             return None
         if op_name(call) == "matmul":
             sums = ops.matmul(x.integers, w.integers, out_dtype="int32")
-            terms, outputs = shape_of(x.integers)[-1], w.scale.shape[-1:]
-        else:
+            terms, outputs, shape = shape_of(x.integers)[-1], w.scale.shape[-1:], [-1]
+        elif channel_axis(call) is not None:
             options = {"groups": call.attrs.groups, **window_of(call).options()}
             sums = ops.nn.conv2d(x.integers, w.integers, **options, out_dtype="int32")
             terms, outputs = math.prod(shape_of(w.integers)[1:]), w.scale.shape[:1]
-        if math.prod(outputs) != w.scale.size or (axis is None and op_name(call) != "matmul"):
+            shape = along(1, 4)
+        else:
             return None
-        scale = x.scale.item() * w.scale.reshape(
-            (-1,) if op_name(call) == "matmul" else (1, -1, 1, 1)
-        )
+        if math.prod(outputs) != w.scale.size:  # the scales must run along the output channels
+            return None
+        scale = x.scale.item() * w.scale.reshape(shape)
         return Fixed(self.emit(sums), scale, scale * terms * 2**14)
 
     def scaled(self, x: Fixed, factor: np.ndarray) -> Fixed:
         """A positive constant factor changes only the scale, and so costs nothing."""
         size = np.where(factor == 0, 1, np.abs(factor))
-        signed = (factor <= 0).any()
-        integers = (
-            self.emit(self.wide(x) * const(np.sign(factor), "int64")) if signed else x.integers
-        )
-        return Fixed(integers, x.scale * size, x.limit * size)
+        if (factor <= 0).any():
+            x = x._replace(integers=self.emit(self.wide(x) * const(np.sign(factor), "int64")))
+        return Fixed(x.integers, x.scale * size, x.limit * size)
 
     def shifted(self, x: Fixed, offset: np.ndarray) -> Fixed:
         """A constant is added on x's scale, unless that is too coarse or too fine to hold it."""

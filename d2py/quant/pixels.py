@@ -58,7 +58,7 @@ def pixel_format(arrays: list[np.ndarray]) -> PixelFormat | None:
     # Spectrograms and depth maps are smooth too, but have neither 256 levels nor three colours.
     if not steps.all() and not _has_colours(planes):
         return None
-    low, high = (np.array([values[end] for values in levels]) for end in (0, -1))
+    low, high = np.array([(values[0], values[-1]) for values in levels]).T
     if steps.all() and (black := _black(low, high, steps)) is not None:
         return PixelFormat(axis, black, steps)
     for start, end in USUAL_RANGES:

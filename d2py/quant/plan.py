@@ -25,16 +25,17 @@ from d2py.quant.options import Options
 # Each int8 layer has its own copy of its weights. More copies than this, as for the steps of an
 # LSTM, would outweigh the one in float.
 MOST_COPIES = 4
+RESCALING = ("nn.conv2d", "matmul", "mean")  # these can take over a scale for each channel
 
 
-def upstream(
-    ends: Iterable[relax.Var], reads: Callable[[relax.Var], list[relax.Var]]
+def reachable(
+    starts: Iterable[relax.Var], step: Callable[[relax.Var], list[relax.Var]]
 ) -> set[relax.Var]:
-    """All that `ends` are computed from, where `reads` gives a variable's operands."""
+    """All that one or more steps lead to from `starts`. A step goes to operands, or to users."""
     found: set[relax.Var] = set()
-    todo = list(ends)
+    todo = list(starts)
     while todo:
-        new = set(reads(todo.pop())) - found
+        new = set(step(todo.pop())) - found
         found |= new
         todo += new
     return found
@@ -79,7 +80,7 @@ class Plan:
 
         anchors = self._anchors()
         self.results = {anchor: var for var, anchor in anchors.items() if anchor in reasons}
-        inner = upstream(set(layers) - decoding, self.data)
+        inner = reachable(set(layers) - decoding, self.data)
         self.heads = [self.results[v] for v in layers if v not in inner and v not in decoding]
         self.outputs = self._outputs()
 
@@ -157,7 +158,7 @@ class Plan:
 
     def roots(self, var: relax.Var) -> set[relax.Var]:
         """The tensors that have to be rounded for `var` to be in 8 bits."""
-        copies = upstream([var], self.sources) | {var}
+        copies = reachable([var], self.sources) | {var}
         return {copy for copy in copies if not self.sources(copy)}
 
     def equalizes(self, var: relax.Var) -> bool:
@@ -167,10 +168,9 @@ class Plan:
         if any(len(self.data(user)) > 1 for user in users if user in self.int8_layers):
             return False
         # Without a scale for each channel, the producer's kernel and the readers' must rescale.
-        rescale = all(
-            self._fuses(v) or self.op(v) in ("nn.conv2d", "matmul", "mean") for v in users
-        )
-        if not self.policy.channel_scales and not (rescale and self.op(var)):
+        is_computed = self.op(var) != ""
+        rescale = all(self._fuses(user) or self.op(user) in RESCALING for user in users)
+        if not self.policy.channel_scales and not (is_computed and rescale):
             return False
         return self.options.equalize and (self.axis(var) == 1 or "nn.conv2d" not in ops)
 
@@ -210,22 +210,19 @@ class Plan:
 
     def _outputs(self) -> list[relax.Var]:
         """The least noise reorders a ranking's near ties, so nothing after one can be compared."""
-        computed, found = set(self.layers), list(self.flow.outputs)
-        ranked: set[relax.Var] = set()
-        for var in self.flow.values:
-            data = self.data(var)
-            if not ranked.isdisjoint(data):
-                ranked.add(var)
-            elif not computed.isdisjoint(data):
-                computed.add(var)
-                if row_of(self.flow.value(var)).kind == Kind.CHOICE:
-                    ranked.add(var)
-                    found += data
+        computed = self._downstream(self.layers)
+        choices = [v for v, x in self.flow.values.items() if row_of(x).kind == Kind.CHOICE]
+        comparable = computed - self._downstream(computed.intersection(choices))
+        found = [*self.flow.outputs, *(x for choice in choices for x in self.data(choice))]
         return [
             var
             for var in dict.fromkeys(found)
-            if var in computed and var not in ranked and dtype_of(var) == "float32" and var.ty.ndim
+            if var in comparable and dtype_of(var) == "float32" and var.ty.ndim
         ]
+
+    def _downstream(self, starts: Collection[relax.Var]) -> set[relax.Var]:
+        """These variables, and all that is computed from them."""
+        return set(starts) | reachable(starts, lambda var: self.flow.users[var])
 
     def _skipped(self, layers: list[relax.Var]) -> set[relax.Var]:
         convolutions = [layer for layer in layers if self.op(layer) != "matmul"]
@@ -263,11 +260,8 @@ class Plan:
     def _shared(self, anchors: dict[relax.Var, relax.Var]) -> list[relax.Var]:
         """Tensors that would cross from kernel to kernel in float, as a shortcut's result would."""
         shared, int8 = [], set(self.int8_layers)
-        after_int8: set[relax.Var] = set()
-        for var in self.order:
-            if var in int8 or not after_int8.isdisjoint(self.data(var)):
-                after_int8.add(var)
-        for var in upstream(int8, self.data) - set(self.layers):
+        after_int8 = self._downstream(int8)
+        for var in reachable(int8, self.data) - set(self.layers):
             for x in self.data(var):
                 if anchors[x] == anchors[var] or isinstance(x.ty, relax.TupleType):
                     continue

@@ -85,9 +85,8 @@ class Report:
         """A copy of `mod` that carries this report: as a tensor, which printed IR leaves out."""
         text = json.dumps([self.layers, self.output_snr, self.seven_bit, self.generated]).encode()
         result = mod.clone()
-        result["main"] = mod["main"].with_attr(
-            REPORT, tvm.runtime.tensor(np.array(list(text), "u1"))
-        )
+        stored = tvm.runtime.tensor(np.frombuffer(text, "uint8"))
+        result["main"] = mod["main"].with_attr(REPORT, stored)
         return result
 
 

@@ -90,7 +90,7 @@ class _Writer:
         if op_name(call) != "mean" or (x := call.args[0]) not in self.grids:
             return None
         axes = [axis % x.ty.ndim for axis in ints(call.attrs.axis or [0])]
-        if min(axes) > self.plan.axis(x) == 1 and self.grids[x].offset.any():
+        if self.plan.axis(x) == 1 and min(axes) > 1 and self.grids[x].offset.any():
             return self.grids[x].offset.reshape(1, -1, *[1] * (call.ty.ndim - 2))
         return None
 
@@ -119,9 +119,9 @@ class _Writer:
         self.integers[var] = self.graph.emit(pairs.quantize(x, grid, grid.zero_point.dtype.name))
         x = self.dequantized[var] = self.graph.emit(pairs.dequantize(self.integers[var], grid))
         x = self.unshifted[var] = self.graph.emit(x if shares is None else x * const(shares))
-        self.restored[var] = self.graph.emit(
-            x + const(offset.reshape(shape)) if offset.any() else x
-        )
+        if offset.any():
+            x = self.graph.emit(x + const(offset.reshape(shape)))
+        self.restored[var] = x
 
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
         data, narrowing = call.args[0], self.plan.policy.narrowing
@@ -138,7 +138,7 @@ class _Writer:
         correction = weights.bias_correction(seen).astype("float32")
         if not correction.any():
             return result
-        correction = correction if weights.axis else correction.reshape(1, -1, 1, 1)
+        correction = correction if weights.is_dense else correction.reshape(1, -1, 1, 1)
         biased, bias = bias_after(self.plan.flow, var)
         if bias is None:
             return self.graph.emit(result + const(correction), *layer_names(call))

@@ -16,7 +16,8 @@ from d2py.quant.probe import NO_ROUNDING
 from d2py.quant.scales import choose_scales
 from d2py.quant.weights import Weights
 
-Trial = Callable[[list[relax.Var]], float]
+Trial = Callable[..., float]
+Grids = dict[relax.Var, Grid]
 Variances = dict[relax.Var, np.ndarray]  # for each channel
 
 # Noise is measured against the signal's variance, and at the last layers unless it says otherwise.
@@ -107,7 +108,7 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
     trial, eight = _trial(plan, calibration), choose_scales(plan, calibration)
     all_seven = Plan(plan.mod, plan.options, plan.keep, suited)
     seven = choose_scales(all_seven, calibration)
-    exact, coarse = _weight_errors(plan, calibration, suited, eight, seven)
+    exact, coarse = _weight_errors(plan, calibration, eight, seven)
 
     def snr_with(layers: list[relax.Var], weights: bool = False) -> float:
         grids = eight | {var: seven[var] for var in plan.read_by(layers) & seven.keys()}
@@ -130,44 +131,40 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
 
 
 def _weight_errors(
-    plan: Plan,
-    calibration: Calibration,
-    layers: list[relax.Var],
-    eight: dict[relax.Var, Grid],
-    seven: dict[relax.Var, Grid],
-) -> list[Variances]:
+    plan: Plan, calibration: Calibration, eight: Grids, seven: Grids
+) -> tuple[Variances, Variances]:
     """The variance that each layer's rounded weights add to its output: on eight bits, on seven.
 
     The seven-bit kernel adds up three weights in a byte, so a bar of equal ones loses 1.6 bits.
     """
     found = calibration.probe(calibration.samples[0])
-    errors: list[Variances] = [{}, {}]
-    for layer in layers:
+    exact, coarse = {}, {}
+    for layer in plan.narrowable:
         call = plan.flow.value(layer)
         data = call.args[0]
         axis, shape = plan.axis(data), list(shape_of(data))
         channels = shape.pop(axis)
         image = np.moveaxis(found[data].reshape(*shape, channels), -1, axis).transpose(0, 2, 3, 1)
-        for variances, grids, seven_bit in zip(errors, (eight, seven), (False, True)):
-            weights = Weights(call, grids[data], plan.options, seven_bit)
-            variances[layer] = weights.error_variance(image)
-    return errors
+        exact[layer] = Weights(call, eight[data], plan.options).error_variance(image)
+        narrowed = Weights(call, seven[data], plan.options, seven_bit=True)
+        coarse[layer] = narrowed.error_variance(image)
+    return exact, coarse
 
 
-def _trial(plan: Plan, calibration: Calibration) -> Callable[..., float]:
+def _trial(plan: Plan, calibration: Calibration) -> Trial:
     """A function that measures the noise at the last layers with only some tensors rounded.
 
     Real and generated samples count apart, so that strong signals do not hide noise in faint ones.
     """
-    probe, groups = calibration.probe, calibration.trial_groups
+    probe, real, stand_ins = calibration.probe, calibration.samples, calibration.stand_ins
+    kept = max(len(real) - len(stand_ins), len(stand_ins))  # stand-ins replace up to half
+    groups = [real[:kept], stand_ins] if stand_ins else [real]
     references = [
         [[found[head].copy() for head in plan.heads] for found in map(probe, samples)]
         for samples in groups
     ]
 
-    def noise_of(
-        grids: dict[relax.Var, Grid], group: list[relax.Var], errors: Variances | None = None
-    ) -> float:
+    def noise_of(grids: Grids, group: list[relax.Var], errors: Variances | None = None) -> float:
         roundings = {var: (grids[var].scale, grids[var].offset) for var in group if var in grids}
         for layer, variance in (errors or {}).items():
             # Rounding adds a variance of step**2 / 12, so it can stand in for any other error.

@@ -36,7 +36,8 @@ class Statistics:
         wide = values.reshape(-1, math.gcd(len(values), 64) * values.shape[1])
         low, high = (part.reshape(-1, values.shape[1]) for part in (wide.min(0), wide.max(0)))
         self.low = np.sort([*self.low, low.min(0)], axis=0)[:2]
-        self.high = np.sort([*self.high, high.max(0)], axis=0)[:0:-1]
+        self.high = np.sort([*self.high, high.max(0)], axis=0)[::-1][:2]
+        # Reservoir sampling: the n-th sample replaces each row with a chance of 1 / n.
         replaced = np.flatnonzero(self._random.random(len(self.rows)) * self.samples < 1)
         self.rows[replaced] = values[self._random.integers(len(values), size=len(replaced))]
 
@@ -53,7 +54,8 @@ class Variation:
         self.count, self.mean, self.squares = 0, np.zeros(1), 0.0
 
     def add(self, array: np.ndarray) -> None:
-        values = array.ravel()[:: array.size // KEPT_VALUES | 1].astype("float64")
+        step = array.size // KEPT_VALUES | 1  # odd, so as not to keep to a few columns
+        values = array.ravel()[::step].astype("float64")
         change = masks.unmasked(values, values)[0] - self.mean
         self.count += 1
         self.mean = self.mean + change / self.count

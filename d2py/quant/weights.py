@@ -25,10 +25,10 @@ class Weights:
         self, layer: relax.Call, grid: Grid, options: Options, seven_bit: bool = False
     ) -> None:
         self.layer, self.grid = layer, grid
-        dense = op_name(layer) == "matmul"
-        self.axis = 1 if dense else 0  # of the output channels
-        self.groups = 1 if dense else int(layer.attrs.groups)
-        channels = shape_of(layer.args[0])[-1 if dense else 1]
+        self.is_dense = op_name(layer) == "matmul"
+        self.axis = 1 if self.is_dense else 0  # of the output channels
+        self.groups = 1 if self.is_dense else int(layer.attrs.groups)
+        channels = shape_of(layer.args[0])[-1 if self.is_dense else 1]
         self.shares = np.resize(grid.scale / grid.scale.max(), channels)
         self.folded = array_of(scaled_weights(layer, self.shares, "input"))
         others = tuple(a for a in range(self.folded.ndim) if a != self.axis)
@@ -72,14 +72,14 @@ class Weights:
 
     def _apply(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The layer's outputs, were each row of `rows` the input at every tap."""
-        matrix = weights.T if self.axis else weights.sum((2, 3))
+        matrix = weights.T if self.is_dense else weights.sum((2, 3))
         matrix = matrix.reshape(self.groups, -1, matrix.shape[1]).transpose(0, 2, 1)
         inputs = (rows / self.shares).reshape(len(rows), self.groups, -1).transpose(1, 0, 2)
         return (inputs @ matrix).transpose(1, 0, 2).reshape(len(rows), -1)
 
     def _coverage(self) -> np.ndarray:
         """For each tap of the kernel, how often it falls on the input and not on the padding."""
-        if self.axis:
+        if self.is_dense:
             return np.ones(1, "float32")
         window, counts = window_of(self.layer), shape_of(self.layer)[2:]
         shares = [window.counted(axis, count).mean(0) for axis, count in enumerate(counts)]
