@@ -13,8 +13,7 @@ from google.protobuf.message import DecodeError
 import d2py
 from d2py.agreement import difference
 from d2py.cpu.isa import instruction_set
-from d2py.data import InputSpec, photo_files
-from d2py.data.spec import spread
+from d2py.data import InputSpec, photo_files, spread
 from d2py.errors import Error, InputError, UnsupportedError
 from d2py.frontend import read_onnx
 from d2py.frontend.tidy import fed_inputs
@@ -40,7 +39,7 @@ def compile_file(options: Namespace, progress: Callable[[str], None]) -> str:
         output.exists() and options.model.exists() and output.samefile(options.model)
     ):
         raise InputError(f"-o {output} is a folder, or the model itself. Name a new file.")
-    photos = list(photo_files(options.calibrate)) if options.calibrate else []
+    photos = photo_files(options.calibrate) if options.calibrate else []
 
     with atomic_write(output) as draft:
         progress(f"Importing {options.model}")

@@ -5,7 +5,6 @@ import re
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from time import perf_counter
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -150,34 +149,31 @@ class Model:
         `threads` defaults to what `build` was given. Taught in :doc:`/doc/deploy/save-load`.
         """
         check_threads(threads)
-        with ExitStack() as unless_opened:
-            try:
-                file = unless_opened.enter_context(Path(path).expanduser().open("rb"))
-            except OSError as error:
-                raise InputError(f"Cannot read the saved model {path}: {error.strerror}.") from None
-            model = cls._open(file, threads)
-            unless_opened.pop_all()
-        return model
-
-    @classmethod
-    def _open(cls, file: BinaryIO, threads: int | None) -> Self:
-        """The model keeps the file open, so that it can be saved again once the name is gone."""
-        # The system maps a library's file, and hands out the same code if that name is loaded
-        # again. Loading a copy lets the user overwrite the file, and load the new one.
-        with temporary_folder() as folder:
-            library = folder / "model.so"
-            description, checksum = unseal(file, library)
-            features = frozenset(description["features"])
-            cpu = CPU(description["architecture"], features, description.get("system", ""))
-            _check_cpu(file.name, cpu, "Build it again on this machine, or with its `target`")
-            _check_tvm(file.name, description["tvm"])
-            executable = open_library(library)
+        try:
+            file = Path(path).expanduser().open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read the saved model {path}: {error.strerror}.") from None
+        try:
+            # The system maps a library's file, and hands out the same code if that name is loaded
+            # again. Loading a copy lets the user overwrite the file, and load the new one.
+            with temporary_folder() as folder:
+                library = folder / "model.so"
+                description, checksum = unseal(file, library)
+                features = frozenset(description["features"])
+                cpu = CPU(description["architecture"], features, description.get("system", ""))
+                _check_cpu(file.name, cpu, "Build it again on this machine, or with its `target`")
+                _check_tvm(file.name, description["tvm"])
+                executable = open_library(library)
+        except BaseException:
+            file.close()
+            raise
         inputs, outputs = (
             [TensorSpec(t["name"], tuple(t["shape"]), t["dtype"]) for t in description[side]]
             for side in ("inputs", "outputs")
         )
         kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
         model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
+        # The model keeps the file open, so that it can be saved again once the name is gone.
         model._running, model._origin = executable, (file, checksum)
         release_unused_memory()  # TVM made two temporary copies of the weights
         return model

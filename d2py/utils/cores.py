@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 SYSTEM = Path("/")  # where Linux describes the machine, in `proc` and `sys`
+_CORE = "sys/devices/system/cpu/cpu"
 
 
 def usable_cores() -> list[int]:
@@ -24,7 +25,8 @@ def default_threads() -> int:
         count = os.environ.get(variable, "").split(",")[0].strip()  # OpenMP's may be a list
         if count.isdecimal() and int(count) > 0 and not _is_ultralytics_default(variable, count):
             return min(int(count), len(cores))
-    physical = {_siblings(core) for core in cores}
+    # Hyper-threads share one core's arithmetic units, and have the same list of siblings.
+    physical = {_read(f"{_CORE}{core}/topology/thread_siblings_list") or core for core in cores}
     return max(int(min(len(physical), _quota())), 1)
 
 
@@ -32,30 +34,14 @@ def _is_ultralytics_default(variable: str, count: str) -> bool:
     """Importing Ultralytics sets OMP_NUM_THREADS=1 if it is unset. The user did not ask for it."""
     if (variable, count) != ("OMP_NUM_THREADS", "1") or "ultralytics" not in sys.modules:
         return False
-    try:
-        at_the_start = (SYSTEM / "proc/self/environ").read_bytes().split(b"\0")
-    except OSError:
-        return True
-    return b"OMP_NUM_THREADS=1" not in at_the_start
-
-
-def _siblings(core: int) -> str:
-    """The hyper-threads that share this core's arithmetic units."""
-    try:
-        path = SYSTEM / f"sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list"
-        return path.read_text()
-    except OSError:
-        return str(core)
+    at_the_start = _read("proc/self/environ").split("\0")
+    return "OMP_NUM_THREADS=1" not in at_the_start
 
 
 def _quota() -> float:
     """The cores' worth of time that this process's control groups, and those above, allow it."""
-    try:
-        lines = (SYSTEM / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return math.inf
     quotas = [math.inf]
-    for line in lines:
+    for line in _read("proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
@@ -63,9 +49,9 @@ def _quota() -> float:
         files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
         group = Path(path.lstrip("/"))
         for level in (group, *group.parents):
-            folder = SYSTEM / "sys/fs/cgroup" / ("cpu" if controllers else "") / level
-            with suppress(OSError, ValueError):  # not mounted here, or "max"
-                text = " ".join((folder / name).read_text() for name in files)
+            folder = Path("sys/fs/cgroup", "cpu" if controllers else "", level)
+            with suppress(ValueError):  # not mounted here, or "max"
+                text = " ".join(_read(folder / name) for name in files)
                 time, period = map(int, text.split())
                 if time > 0:
                     quotas.append(time / period)
@@ -77,11 +63,14 @@ def pool_would_warn() -> bool:
 
     It does so where the cores have three different top speeds, and it does no harm.
     """
-    return len({_top_speed(core) for core in range(os.cpu_count() or 1)}) > 2
+    cores = range(os.cpu_count() or 1)
+    speeds = {_read(f"{_CORE}{core}/cpufreq/cpuinfo_max_freq") for core in cores}
+    return len(speeds) > 2  # TVM counts an unknown speed as one too
 
 
-def _top_speed(core: int) -> str:
+def _read(path: str | Path) -> str:
+    """The text of one of Linux's files about the machine, or none if the system lacks it."""
     try:
-        return (SYSTEM / f"sys/devices/system/cpu/cpu{core}/cpufreq/cpuinfo_max_freq").read_text()
+        return os.fsdecode((SYSTEM / path).read_bytes())
     except OSError:
-        return "unknown"  # TVM counts that as a speed too
+        return ""

@@ -39,7 +39,8 @@ def mean_average_precision(
         numbered = [{"id": number, **box} for number, box in enumerate(boxes, 1)]
         return COCO({"images": images, "categories": categories, "annotations": numbered})
 
-    scoring = COCOeval_faster(dataset(truth), dataset(guesses), "bbox", print_function=_ignore)
+    labelled, guessed = dataset(truth), dataset(guesses)
+    scoring = COCOeval_faster(labelled, guessed, "bbox", print_function=lambda *_: None)
     scoring.run()
     return 100 * float(scoring.stats[0])
 
@@ -58,7 +59,3 @@ def _records(image: int, found: Detections) -> list[dict[str, Any]]:
             found.boxes.tolist(), found.scores.tolist(), found.classes.tolist(), strict=True
         )
     ]
-
-
-def _ignore(*_: object) -> None:
-    pass
