@@ -165,6 +165,11 @@ def test_every_entry_of_the_api_page_links_to_the_page_that_teaches_it():
     assert not {e.__name__ for e in documented if ":doc:" not in (e.__doc__ or "")} - {"Error"}
 
 
+def code_on(page):
+    """The page's cells, and what its prose sets in backticks."""
+    return "\n".join(re.findall(r"(?s)```.*?```|`.*?`", (ROOT / f"{page}.md").read_text()))
+
+
 def test_the_page_that_an_api_entry_links_to_names_it():
     entries = dict(directives.api_entries((ROOT / "doc/reference/api.md").read_text()))
     assert {"d2py.load", "d2py.vision.draw", "d2py.book.show.table"} <= entries.keys()
@@ -172,7 +177,7 @@ def test_the_page_that_an_api_entry_links_to_names_it():
         (name, page)
         for name, entry in entries.items()
         for page in re.findall(r":doc:`/(.+?)`", entry.__doc__)
-        if not re.search(rf"\b{name.split('.')[-1]}\b", (ROOT / f"{page}.md").read_text())
+        if not re.search(rf"\b{name.split('.')[-1]}\b", code_on(page))
     ]
     assert not strangers
 
