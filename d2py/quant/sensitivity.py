@@ -26,8 +26,7 @@ SUSPECT = 0.02  # of all the noise, from one tensor alone
 PRICE_OF_TENSOR, PRICE_OF_WORK = 0.25, 40.0  # dB that float must win: a tensor, all multiply-adds
 WEIGHT_NOISE = 1e-2  # 20 dB, at the layer's own output
 MOST_IN_FLOAT = 0.15  # of the multiply-adds
-PRICE_OF_A_BIT = 2.0  # dB that seven-bit inputs may lose, were all multiply-adds to speed up
-MOST_LOST = 4.0  # dB that seven bits may lose in all, with the coarser weights that they need
+PRICE_OF_A_BIT = 4.0  # dB that seven bits may lose, in inputs and weights, were all layers to gain
 SMALLEST_GROUP = 0.04  # of the multiply-adds: a trial costs more time than splitting it could win
 
 
@@ -110,20 +109,18 @@ def narrow(plan: Plan, calibration: Calibration) -> Plan:
     seven = choose_scales(all_seven, calibration)
     exact, coarse = _weight_errors(plan, calibration, eight, seven)
 
-    def snr_with(layers: list[relax.Var], weights: bool = False) -> float:
+    def snr_with(layers: list[relax.Var]) -> float:
         grids = eight | {var: seven[var] for var in plan.read_by(layers) & seven.keys()}
-        errors = exact | {layer: coarse[layer] for layer in layers} if weights else None
+        errors = exact | {layer: coarse[layer] for layer in layers}
         return decibels(trial(grids, plan.rounded, errors))
 
     # All the layers are tried at once, and a group that costs too much is tried again in halves.
     snr, groups, chosen = snr_with([]), [suited], plan.seven_bit
-    floor = snr_with([], weights=True) - MOST_LOST
     while groups:
         group = groups.pop()
         share = sum(work[layer] for layer in group) / sum(work.values())
         lower = snr_with(chosen + group)
-        is_worthwhile = snr - lower <= PRICE_OF_A_BIT * share
-        if is_worthwhile and snr_with(chosen + group, weights=True) >= floor:
+        if snr - lower <= PRICE_OF_A_BIT * share:
             chosen, snr = chosen + group, lower
         elif len(group) > 1 and share > SMALLEST_GROUP:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]

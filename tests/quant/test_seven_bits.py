@@ -107,7 +107,6 @@ def test_what_seven_bits_cost_the_weights_counts_too(monkeypatch):
         figures.append(snr(np.array([model(sample["x"]) for sample in data]), expected))
     loss = figures[0] - figures[1]
     assert loss > 7.5  # the input's bit alone would cost 6 dB
-    monkeypatch.setattr(sensitivity, "PRICE_OF_A_BIT", 100)
     for limit, taken in [(loss - 1, False), (loss + 1, True)]:
-        monkeypatch.setattr(sensitivity, "MOST_LOST", limit)
+        monkeypatch.setattr(sensitivity, "PRICE_OF_A_BIT", limit)
         assert bool(quant.narrow(first, calibration).seven_bit) == taken
