@@ -33,11 +33,11 @@ chapters:
       - file: doc/quantization/mobilenet
       - file: doc/quantization/without-data
       - file: doc/quantization/qdq
-  - file: doc/graph/accelerators
+  - file: doc/accelerators/index
     sections:
-      - file: doc/graph/partition
-      - file: doc/graph/backend
-      - file: doc/graph/export
+      - file: doc/accelerators/partition
+      - file: doc/accelerators/backend
+      - file: doc/accelerators/export
   - file: doc/kernels/index
     sections:
       - file: doc/kernels/measuring

@@ -1,4 +1,7 @@
-"""The simulator's code generator, and its hook into TVM. Taught in :doc:`/doc/graph/backend`."""
+"""The simulator's code generator, and its hook into TVM.
+
+Taught in :doc:`/doc/accelerators/backend`.
+"""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -36,7 +39,7 @@ def to_simulator(mod: tvm.IRModule) -> tvm.IRModule:
     """A copy of a partitioned, integer-only module whose regions run on the simulator.
 
     This is TVM's `RunCodegen` pass; `d2py.build` takes the result.
-    Taught in :doc:`/doc/graph/backend`.
+    Taught in :doc:`/doc/accelerators/backend`.
     """
     compilers = {func.attrs.get("Codegen") for func in regions(mod).values()} - {None}
     if not compilers:
@@ -50,7 +53,7 @@ def to_simulator(mod: tvm.IRModule) -> tvm.IRModule:
 def register(compiler: str) -> None:
     """Makes the simulator the back end that TVM uses for the regions of `compiler`.
 
-    Taught in :doc:`/doc/graph/backend`.
+    Taught in :doc:`/doc/accelerators/backend`.
     """
 
     @tvm.register_global_func(f"relax.ext.{compiler}", override=True)
@@ -85,7 +88,7 @@ def _drive(text: str, *tensors: tvm.runtime.Tensor) -> None:
 def compile_region(func: relax.Function) -> Program:
     """The simulator's program for one function of a partitioned module.
 
-    Taught in :doc:`/doc/graph/backend`.
+    Taught in :doc:`/doc/accelerators/backend`.
     """
     main = inline_regions(tvm.IRModule({"main": func}))["main"]
     flow, compiler = Dataflow(main), _Compiler()

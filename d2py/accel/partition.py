@@ -35,7 +35,7 @@ def partition(
     optimized module. The default is `PATTERNS`, or `INTEGER_PATTERNS` for an integer-only module.
     A match takes along the conversions from and to 8 bits around it. With `merge`, neighbours are
     joined into functions named `{compiler}_region_{number}`. Another compiler's regions stay, and
-    this one's are made anew. Taught in :doc:`/doc/graph/partition`.
+    this one's are made anew. Taught in :doc:`/doc/accelerators/partition`.
     """
     check_module(mod)
     if not re.fullmatch(r"[A-Za-z_]\w*", str(compiler), re.ASCII):

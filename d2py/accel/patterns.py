@@ -1,4 +1,7 @@
-"""The default tables of what an accelerator can run. Taught in :doc:`/doc/graph/partition`."""
+"""The default tables of what an accelerator can run.
+
+Taught in :doc:`/doc/accelerators/partition`.
+"""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -17,7 +20,7 @@ ACTIVATIONS = " ".join(named_for(Kind.ACTIVATION))
 class Pattern(NamedTuple):
     """A row of a table, with the fields of TVM's `FusionPattern`, which may stand in its place.
 
-    Taught in :doc:`/doc/graph/partition`.
+    Taught in :doc:`/doc/accelerators/partition`.
     """
 
     name: str

@@ -1,4 +1,4 @@
-"""What the example accelerator tells the quantizer. Taught in :doc:`/doc/graph/backend`."""
+"""What the example accelerator tells the quantizer. Taught in :doc:`/doc/accelerators/backend`."""
 
 from dataclasses import replace
 

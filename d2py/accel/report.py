@@ -40,7 +40,7 @@ class Stayed(NamedTuple):
 class Report:
     """Prints as two tables; `d2py.book.partition.draw` draws it.
 
-    Taught in :doc:`/doc/graph/partition`.
+    Taught in :doc:`/doc/accelerators/partition`.
     """
 
     regions: list[Region]
@@ -85,7 +85,7 @@ class Report:
 
 
 def report(mod: tvm.IRModule) -> Report:
-    """Describes a partitioned module. Taught in :doc:`/doc/graph/partition`."""
+    """Describes a partitioned module. Taught in :doc:`/doc/accelerators/partition`."""
     check_module(mod)
     flow, functions = Dataflow(mod["main"]), regions(mod)
     reasons = json.loads(mod.attrs.get(STAYED, "{}"))

@@ -1,7 +1,7 @@
 """A simulated accelerator: its instruction set, its program format, and the loop that runs them.
 
 It computes on integers only, with NumPy, and knows nothing of TVM. It models an accelerator's
-results, not its speed. Taught in :doc:`/doc/graph/backend`.
+results, not its speed. Taught in :doc:`/doc/accelerators/backend`.
 """
 
 import base64

@@ -1,4 +1,4 @@
-"""IRModule to PyTorch and ONNX. Taught in :doc:`/doc/graph/export`."""
+"""IRModule to PyTorch and ONNX. Taught in :doc:`/doc/accelerators/export`."""
 
 from d2py.export.onnx import to_onnx
 from d2py.export.operators import OPERATORS

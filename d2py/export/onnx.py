@@ -25,7 +25,7 @@ def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
     """Writes `mod` as an ONNX file, with its own input and output names.
 
     A quantized module is written in QDQ form: 8-bit weights, and QuantizeLinear and
-    DequantizeLinear nodes around float operators. Taught in :doc:`/doc/graph/export`.
+    DequantizeLinear nodes around float operators. Taught in :doc:`/doc/accelerators/export`.
     """
     network = trace(mod, OPERATORS | {"quantize": linear_node, "dequantize": linear_node})
     inputs = {f"input{index}": param for index, param in enumerate(mod["main"].params)}

@@ -20,7 +20,7 @@ def to_torch(mod: tvm.IRModule) -> fx.GraphModule:
 
     It takes the inputs in order, and returns a tensor, or a tuple if there are several outputs.
     Weights and biases are parameters. A quantized module comes back fake-quantized, with gradients
-    that pass straight through the rounding. Taught in :doc:`/doc/graph/export`.
+    that pass straight through the rounding. Taught in :doc:`/doc/accelerators/export`.
     """
     return trace(mod, OPERATORS)
 

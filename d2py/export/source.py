@@ -33,7 +33,8 @@ class Network(nn.Module):
 def save_source(module: fx.GraphModule, path: str | Path) -> Path:
     """Writes what `to_torch` returned as `name.py`, with its weights in `name.weights.pt`.
 
-    The pair can be moved anywhere, and imported without TVM. Taught in :doc:`/doc/graph/export`.
+    The pair can be moved anywhere, and imported without TVM.
+    Taught in :doc:`/doc/accelerators/export`.
     """
     path = Path(path).expanduser()
     if path.suffix != ".py":

@@ -23,7 +23,7 @@ STAYED = "d2py.stayed"  # the module's record of why each other operator was not
 def regions(mod: tvm.IRModule) -> dict[str, relax.Function]:
     """Every Relax function of the module but `main`, by name.
 
-    Taught in :doc:`/doc/graph/partition`.
+    Taught in :doc:`/doc/accelerators/partition`.
     """
     named = ((str(var.name_hint), func) for var, func in mod.functions.items())
     return {name: f for name, f in named if isinstance(f, relax.Function) and name != "main"}
@@ -33,7 +33,7 @@ def inline_regions(mod: tvm.IRModule, compiler: str | None = None) -> tvm.IRModu
     """`mod` with each call of a Relax function replaced by that function's lines.
 
     This undoes `partition` and TVM's own pattern passes, for one `compiler` or for all. A module
-    without such functions is returned as it is. Taught in :doc:`/doc/graph/partition`.
+    without such functions is returned as it is. Taught in :doc:`/doc/accelerators/partition`.
     """
     main = mod["main"]
     chosen = {n: f for n, f in regions(mod).items() if compiler in (None, f.attrs.get("Codegen"))}
@@ -73,7 +73,7 @@ def inline_regions(mod: tvm.IRModule, compiler: str | None = None) -> tvm.IRModu
 def region(mod: tvm.IRModule, name: str) -> tvm.IRModule:
     """One function of a partitioned module as a module of its own, ready for `d2py.build`.
 
-    Taught in :doc:`/doc/graph/partition`.
+    Taught in :doc:`/doc/accelerators/partition`.
     """
     known = regions(mod)
     if name not in known:

@@ -54,7 +54,7 @@ def test_models_whose_regions_share_names_do_not_mix():
 
 
 def test_mobilenet_runs_bit_for_bit_in_three_regions():
-    """doc/graph/backend checks it at full size, and YOLOv5n too."""
+    """doc/accelerators/backend checks it at full size, and YOLOv5n too."""
     photos = models.photo_batch(64, 96)[:, None]
     net = models.classifier("mobilenetv3_small_100.lamb_in1k", trained=False)
     mod = d2py.load(net, {"images": photos[0].shape})
