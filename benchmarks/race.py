@@ -66,7 +66,7 @@ def race(
     if isinstance(work, PhotoToBoxes):
         reference = partial(worker.open_detector, load=peers.onnxruntime_model)
     else:
-        reference = partial(worker.open_onnxruntime)
+        reference = partial(worker.open_reference)
     inputs = work.inputs(source)
     with worker.Process() as process:
         expected, _ = process.call(worker.start, reference, source, 1, inputs)

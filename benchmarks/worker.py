@@ -115,6 +115,18 @@ def open_onnxruntime(path: Path, threads: int, *inputs: np.ndarray) -> Call:
     return partial(peers.onnxruntime_model(path, threads), *inputs)
 
 
+def open_reference(path: Path, _: int, *inputs: np.ndarray) -> Call:
+    """ONNX Runtime as every check of d2py's uses it, with sigmoids that keep faint scores."""
+    import onnx
+
+    from d2py.frontend import run_onnx
+    from d2py.frontend.tidy import fed_inputs
+
+    model = onnx.load(path)
+    names = [value.name for value in fed_inputs(model.graph)]
+    return partial(run_onnx, model, dict(zip(names, inputs, strict=True)))
+
+
 def open_openvino(path: Path, threads: int, *inputs: np.ndarray, precision: str = "f32") -> Call:
     """A float or an NNCF file, with inputs and outputs that are not copied."""
     return partial(peers.openvino_model(path, threads, precision, share_outputs=True), *inputs)
