@@ -24,9 +24,10 @@ def load(
 
     `source` is the path of an ONNX, `.pt2` or TorchScript file, an `onnx.ModelProto`, an
     `nn.Module`, an `ExportedProgram` or a `ScriptModule`. `shapes` maps input names to shapes,
-    where the source leaves them open or fixes others. For PyTorch it names the arguments in order,
-    and an example array in place of a shape sets the dtype too. `converters` maps ONNX operator
-    types to functions from a `Node` to a Relax expression, and takes precedence over d2py's own.
+    where the source leaves them open or fixes others; a graph that depends on the sizes that it
+    fixes is refused. For PyTorch it names the arguments in order, and an example array in place of
+    a shape sets the dtype too. `converters` maps ONNX operator types to functions from a `Node` to
+    a Relax expression, and takes precedence over d2py's own.
 
     Taught in :doc:`/doc/frontends/onnx` and :doc:`/doc/frontends/pytorch`.
     """

@@ -7,7 +7,7 @@ import math
 import re
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import onnx
@@ -21,6 +21,7 @@ from d2py.errors import Error, InputError, UnsupportedError
 from d2py.frontend.converters import ADVICE, CONVERTERS, EXPANDED, FOLDED, OWN_SHAPE
 from d2py.frontend.node import DTYPES, Converter, Node, Value, as_tensor, computed_as
 from d2py.frontend.reference import summary
+from d2py.frontend.resizing import REMEDY, Shape, check_reshapes, exported_shapes
 from d2py.frontend.sources import opset_of
 from d2py.frontend.tidy import ONNX_DOMAINS, reads
 from d2py.graph.ir import MAX_ELEMENTS, dtype_of, shape_of
@@ -33,7 +34,10 @@ def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) ->
     graph = model.graph
     importer = _Importer(model, converters)
     params = [importer.add_input(value) for value in graph.input]
-    importer.add_graph(graph)
+    if exported_shapes(graph):
+        _add_resized(importer, model)
+    else:
+        importer.add_graph(graph)
     results = [importer.output(value.name) for value in graph.output]
 
     result = results[0] if len(results) == 1 else relax.Tuple(results)
@@ -50,16 +54,37 @@ def import_graph(model: onnx.ModelProto, converters: Mapping[str, Converter]) ->
     return with_names(mod, [value.name for value in graph.input], [v.name for v in graph.output])
 
 
+def _add_resized(importer: "_Importer", model: onnx.ModelProto) -> None:
+    """Imports a graph whose inputs had other shapes in the file, unless it depends on those."""
+    graph, original = model.graph, _Importer(model, importer.own)
+    exported = exported_shapes(graph)
+    for value in graph.input:
+        original.add_input(value, exported.get(value.name))
+    with suppress(UnsupportedError):  # a file need not work at the shapes that it declares
+        original.add_graph(graph)
+        importer.advice = f"The file was exported for {exported}. {REMEDY}"
+    importer.add_graph(graph)
+    check_reshapes(graph, original.shapes(), importer.shapes())
+
+
 class _Importer:
     def __init__(self, model: onnx.ModelProto, converters: Mapping[str, Converter]) -> None:
         self.own, self.opset = converters, opset_of(model)
+        self.advice = (
+            "Check `shapes`, export the model without this node, or pass a converter for it in "
+            "`converters`."
+        )
         self.builder = relax.BlockBuilder()
         self.values: ChainMap[str, Value] = ChainMap()
         self.types: ChainMap[str, onnx.TypeProto] = ChainMap()
         self.lines: dict[relax.Var, tuple[relax.Expr, list[str]]] = {}  # with their layers' names
 
-    def add_input(self, value: onnx.ValueInfoProto) -> relax.Var:
-        dtype, shape = self._interface_dtype(value.name, value.type), _shape(value.type)
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each tensor so far."""
+        return {name: _shape(declared) or () for name, declared in self.types.items()}
+
+    def add_input(self, value: onnx.ValueInfoProto, shape: Shape | None = None) -> relax.Var:
+        dtype, shape = self._interface_dtype(value.name, value.type), shape or _shape(value.type)
         name = re.sub(r"\W|^(?=\d)", "_", value.name, flags=re.ASCII)
         param = relax.Var(name, relax.TensorType(shape, dtype.name))
         self._define(value.name, self._cast(param, computed_as(dtype)), dtype)
@@ -103,10 +128,8 @@ class _Importer:
             except Exception as error:
                 # Whatever ONNX's checks or TVM's raise, the caller needs to know the node.
                 where = f"{proto.name!r} ({proto.op_type}, opset {self.opset})"
-                raise UnsupportedError(
-                    f"Cannot import the node {where}: {summary(error)}. Check `shapes`, export "
-                    "the model without this node, or pass a converter for it in `converters`."
-                ) from (None if isinstance(error, Error) else error)
+                message = f"Cannot import the node {where}: {summary(error)}. {self.advice}"
+                raise UnsupportedError(message) from (None if isinstance(error, Error) else error)
 
     def _add_node(self, proto: onnx.NodeProto, layer: str, needed: set[str]) -> None:
         if missing := [name for name in proto.input if name and name not in self.values]:

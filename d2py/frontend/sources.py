@@ -98,6 +98,7 @@ def _read_file(path: Path, shapes: Shapes) -> onnx.ModelProto:
             raise pickled if "data.pkl" in members else damaged
         from d2py.frontend import pytorch, torch_files
 
+        torch_files.check_size(path, shapes)
         return pytorch.export(torch_files.read(path, scripted="constants.pkl" in members), shapes)
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)

@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 
 from d2py.errors import InputError, UnsupportedError
+from d2py.frontend.resizing import note_exported
 
 Shapes = Mapping[str, Any]  # each value is a shape, or an example array that has one
 ONNX_DOMAINS = ("", "ai.onnx")  # two names for that of ONNX's own operators
@@ -62,6 +63,9 @@ def fix_inputs(graph: onnx.GraphProto, shapes: Shapes) -> None:
                     f"The input {value.name!r} has {len(declared)} axes, {declared}, but `shapes` "
                     f"gives it {len(shape)}, {shape}. Give a size for each axis."
                 )
+            fixed = [n if isinstance(n, int) and n else new for n, new in zip(declared, shape)]
+            if fixed and tuple(fixed) != shape:
+                note_exported(value, fixed)
             value.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.elem_type, shape))
         elif not tensor.HasField("shape") or any(isinstance(size, str) for size in declared):
             raise dynamic_axis_error(value.name, declared)

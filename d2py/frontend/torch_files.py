@@ -11,6 +11,8 @@ from torch.export import ExportedProgram
 
 from d2py.errors import InputError
 from d2py.frontend.reference import summary
+from d2py.frontend.resizing import REMEDY
+from d2py.frontend.tidy import Shapes, as_shape
 from d2py.frontend.torch_exporters import quiet
 
 
@@ -30,6 +32,23 @@ def read(path: Path, scripted: bool) -> torch.jit.ScriptModule | ExportedProgram
         f"{path} holds pickled objects or compiled code, which d2py never opens. "
         "If you trust it, pass torch.export.load(path)."
     )
+
+
+def check_size(path: Path, shapes: Shapes) -> None:
+    """Ultralytics' TorchScript runs on any size with as many anchors, but holds those of one."""
+    with zipfile.ZipFile(path) as archive:
+        notes = [archive.read(n) for n in archive.namelist() if n.endswith("/extra/config.txt")]
+    if not notes or b"Ultralytics" not in notes[0]:
+        return
+    config = json.loads(notes[0])
+    if config.get("args", {}).get("dynamic") or config.get("task") in ("classify", None):
+        return
+    for name, given in shapes.items():
+        if list(as_shape(name, given)[2:]) != config["imgsz"]:
+            raise InputError(
+                f"{path} holds the anchors of a {config['imgsz']} input, and would give wrong "
+                f"boxes at {as_shape(name, given)}. {REMEDY}"
+            )
 
 
 def _holds_only_tensors(path: Path) -> bool:
