@@ -1,6 +1,7 @@
 """Step four: writing the plan into the module, as quantize/dequantize pairs."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import tvm
@@ -20,6 +21,34 @@ from d2py.quant.weights import Weights
 Versions = dict[relax.Var, relax.Expr]
 
 
+class IntegerLayer(NamedTuple):
+    """A layer's rounded weights, their grid, and what its bias gains."""
+
+    integers: np.ndarray
+    grid: Grid
+    correction: np.ndarray
+
+
+def round_layers(
+    plan: Plan, grids: dict[relax.Var, Grid], calibration: Calibration | None
+) -> dict[relax.Var, IntegerLayer]:
+    """Rounds the weights of each int8 layer that has some."""
+    corrects = calibration and plan.options.correct_bias and plan.options.calibrated
+    statistics = calibration.statistics if calibration and corrects else {}
+    layers = {}
+    for var in plan.int8_layers:
+        call = plan.flow.value(var)
+        if is_constant(call.args[1]):
+            data = call.args[0]
+            weights = Weights(call, grids[data], plan.options, var in plan.seven_bit)
+            scales, zero = weights.scale.ravel().astype("float32"), np.zeros(1, "int8")
+            seen = statistics.get(data) if plan.axis(data) == channel_axis(call) else None
+            correction = weights.bias_correction(seen).astype("float32")
+            grid = Grid(scales, zero, axis=weights.axis)
+            layers[var] = IntegerLayer(weights.integers, grid, correction)
+    return layers
+
+
 def realize(
     plan: Plan,
     grids: dict[relax.Var, Grid],
@@ -31,8 +60,18 @@ def realize(
     With `expose`, the module returns those tensors as they are stored, as positions x channels.
     Taught in :doc:`/doc/quantization/writing-the-pass`.
     """
+    return write(plan, grids, round_layers(plan, grids, calibration), expose)
+
+
+def write(
+    plan: Plan,
+    grids: dict[relax.Var, Grid],
+    layers: dict[relax.Var, IntegerLayer],
+    expose: list[relax.Var] | None = None,
+) -> tvm.IRModule:
+    """The rest of `realize`, for weights that are rounded already."""
     with Rewriter(plan.mod).function() as graph:
-        writer = _Writer(graph, plan, grids, calibration)
+        writer = _Writer(graph, plan, grids, layers)
         for var in plan.order:
             writer.write(var)
         if expose is None:
@@ -51,11 +90,9 @@ class _Writer:
         graph: Rewriter,
         plan: Plan,
         grids: dict[relax.Var, Grid],
-        calibration: Calibration | None,
+        layers: dict[relax.Var, IntegerLayer],
     ) -> None:
-        self.graph, self.plan, self.grids = graph, plan, grids
-        corrects = calibration and plan.options.correct_bias and plan.options.calibrated
-        self.statistics = calibration.statistics if calibration and corrects else {}
+        self.graph, self.plan, self.grids, self.layers = graph, plan, grids, layers
         self.int8_layers = set(plan.int8_layers)
         self.exact: Versions = {}  # before its own rounding
         self.integers: Versions = {}
@@ -66,7 +103,7 @@ class _Writer:
 
     def write(self, var: relax.Var) -> None:
         plan, value = self.plan, self.plan.flow.value(var)
-        if var in self.int8_layers and is_constant(value.args[1]):
+        if var in self.layers:
             self.exact[var] = self.layer(var, value)
         elif var in self.biases:
             biased = with_operands(value, self.exact[value.args[0]], const(self.biases[var]))
@@ -126,19 +163,16 @@ class _Writer:
     def layer(self, var: relax.Var, call: relax.Call) -> relax.Expr:
         data, narrowing = call.args[0], self.plan.policy.narrowing
         grid, seven_bit = self.grids[data], var in self.plan.seven_bit
-        weights = Weights(call, grid, self.plan.options, seven_bit)
+        integers, weight_grid, correction = self.layers[var]
         # The weights hold each channel's share of the scale, so the layer reads the largest.
         widest = replace(grid, scale=grid.scale.max(keepdims=True)).compact()
         bits = narrowing.bits if narrowing and seven_bit else 8
         x = pairs.dequantize(self.integers[data], widest, bits)
-        scales, zero = weights.scale.ravel().astype("float32"), np.zeros(1, "int8")
-        w = pairs.dequantize(const(weights.integers), Grid(scales, zero, axis=weights.axis))
+        w = pairs.dequantize(const(integers), weight_grid)
         result = self.graph.emit(with_operands(call, self.graph.emit(x), self.graph.emit(w)))
-        seen = self.statistics.get(data) if self.plan.axis(data) == channel_axis(call) else None
-        correction = weights.bias_correction(seen).astype("float32")
         if not correction.any():
             return result
-        correction = correction if weights.is_dense else correction.reshape(1, -1, 1, 1)
+        correction = correction if op_name(call) == "matmul" else correction.reshape(1, -1, 1, 1)
         biased, bias = bias_after(self.plan.flow, var)
         if bias is None:
             return self.graph.emit(result + const(correction), *layer_names(call))

@@ -45,6 +45,12 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
             )
         else:
             grids[var] = tensor_grid(plan, var, calibration.statistics[var])
+    return with_copies(plan, grids)
+
+
+def with_copies(plan: Plan, rounded: dict[relax.Var, Grid]) -> dict[relax.Var, Grid]:
+    """The grids of the tensors that `plan` rounds, and those that follow for their copies."""
+    grids = {var: rounded[var] for var in plan.rounded}
     for var, sources in plan.moved.items():
         grids[var] = _moved(plan, var, [grids[source] for source in sources])
     return {var: replace(grid, axis=plan.axis(var)) for var, grid in grids.items()}
