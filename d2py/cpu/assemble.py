@@ -5,14 +5,20 @@ import tvm_ffi
 from tvm import relax
 
 from d2py.cpu.schedule import Schedule
+from d2py.cpu.weights import Weights, find_weights
 from d2py.graph.ir import const, operands
 from d2py.graph.rewrite import Block, Rewriter
 from d2py.lower.arena import plan_arena
 from d2py.lower.views import Storage
 
 
-def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[tuple[str, str]]]:
-    """The module, and the layer and the kernel's name for each call of a generated kernel."""
+def assemble(
+    mod: tvm.IRModule, schedule: Schedule, weights: Weights
+) -> tuple[tvm.IRModule, list[tuple[str, str]]]:
+    """The module, and the layer and the kernel's name for each call of a generated kernel.
+
+    The kernels' constants are added to `weights`.
+    """
     builder, params = relax.BlockBuilder(mod), list(mod["main"].params)
     renaming = Rewriter(mod)  # of the variables that generic steps read
     offsets, arena_bytes = plan_arena([step.storages for step in schedule.steps])
@@ -27,16 +33,20 @@ def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[
     def tensor(storage: Storage) -> relax.Expr:
         if storage.data is not None:
             return const(storage.data)
-        if storage.in_arena:
-            return relax.prim_value(offsets[storage])
         if storage not in tensors:
             tensors[storage] = allocate(storage, "tensor")
         return tensors[storage]
+
+    def argument(storage: Storage) -> relax.Expr:
+        if storage.data is not None:
+            return relax.prim_value(weights.add(storage.data))
+        return relax.prim_value(offsets[storage]) if storage.in_arena else tensor(storage)
 
     builder.begin_scope(params)
     with Block(builder, dataflow=False) as block:
         # Each call takes its own arena from TVM's pool, so callers in different threads never meet.
         arena = allocate(Storage((arena_bytes,), "uint8"), "arena")
+        blocks = [arena, builder.emit(find_weights(), "weights")]
         for step in schedule.steps:
             if isinstance(step.code, relax.Var):
                 line = schedule.flow.value(step.code)
@@ -52,7 +62,7 @@ def assemble(mod: tvm.IRModule, schedule: Schedule) -> tuple[tvm.IRModule, list[
             if key not in kernels:
                 name = f"{step.kernel}_{len(kernels)}"
                 kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
-            builder.emit(relax.Call(kernels[key], [arena, *map(tensor, step.storages)]), "_")
+            builder.emit(relax.Call(kernels[key], [*blocks, *map(argument, step.storages)]), "_")
             calls.append((step.layer, kernels[key].name_hint))
         results = [tensor(storage) for _, storage in sorted(schedule.outputs.items())]
         outputs = builder.emit(relax.Tuple(results))

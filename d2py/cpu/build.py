@@ -1,6 +1,8 @@
 """The back end's stages, in order. Taught in :doc:`/doc/kernels/network`."""
 
 from collections.abc import Collection, Sequence
+from itertools import product
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -8,16 +10,19 @@ from tvm import relax
 from d2py.cpu.assemble import assemble
 from d2py.cpu.codegen import compile_module
 from d2py.cpu.generators import generate
-from d2py.cpu.isa import Target, instruction_set
+from d2py.cpu.isa import Target, instruction_set, instruction_sets
+from d2py.cpu.program import Program
 from d2py.cpu.schedule import Schedule, Step
+from d2py.cpu.weights import Weights, with_weights
 from d2py.errors import InputError
-from d2py.graph import input_names, optimize, output_names
+from d2py.graph import input_names, metadata_of, optimize, output_names
 from d2py.graph.checks import check_module
-from d2py.graph.ir import dtype_of, shape_of
+from d2py.graph.ir import Dataflow, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.lower import simplify
-from d2py.runtime import Model, TensorSpec
+from d2py.runtime import Model, Signature, TensorSpec
 from d2py.runtime.threads import check_threads
+from d2py.runtime.variants import Variant
 from d2py.utils.cores import default_threads
 
 Names = Collection[str]
@@ -25,7 +30,10 @@ OPTIONAL = ("fusion", "placement", "winograd")
 
 
 def build(
-    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+    mod: tvm.IRModule | Sequence[tvm.IRModule],
+    target: Target | Sequence[Target] = None,
+    threads: int | None = None,
+    without: Names = (),
 ) -> Model:
     """Compiles a float or quantized module for a CPU, with no tuning run.
 
@@ -33,20 +41,33 @@ def build(
     `threads` defaults to `TVM_NUM_THREADS` or `OMP_NUM_THREADS`, or else to the physical cores
     within the CPU quota. `without` switches off any of "fusion", "placement" and "winograd", to
     measure what they gain. Taught in :doc:`/doc/kernels/network`.
+
+    Given a list of modules that differ in their input shapes, the model takes all those shapes.
+    Given a list of targets, it runs the best that the CPU has. Taught in
+    :doc:`/doc/deploy/variants`.
     """
-    return build_optimized(_optimized(mod), target, threads, without)
+    return build_optimized([_optimized(m) for m in _listed(mod)], target, threads, without)
 
 
 def build_optimized(
-    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+    mod: tvm.IRModule | Sequence[tvm.IRModule],
+    target: Target | Sequence[Target] = None,
+    threads: int | None = None,
+    without: Names = (),
 ) -> Model:
-    """The rest of `build`, for a module that `optimize` has been over."""
-    mod, schedule = _schedule(mod, target, threads, without)
-    kernels, calls = assemble(mod, schedule)
-    inputs = _specs(input_names(mod), mod["main"].params)
-    outputs = _specs(output_names(mod), schedule.flow.outputs)
-    executable = compile_module(kernels, schedule.isa)
-    return Model(executable, inputs, outputs, schedule.isa.cpu, threads, calls)
+    """The rest of `build`, for modules that `optimize` has been over."""
+    mods, isas = _listed(mod), instruction_sets(_listed(target))
+    _check_shapes(mods)
+    weights, parts, variants = Weights(), [], []
+    for index, (isa, source) in enumerate(product(isas, mods)):
+        simple, schedule = _schedule(source, isa, threads, without)
+        kernels, calls = assemble(simple, schedule, weights)
+        suffix = f"_v{index}" if index else ""  # TVM's own loaders expect a `main`
+        parts.append(compile_module(kernels, isa, suffix))
+        names = tuple((layer, kernel + suffix) for layer, kernel in calls)
+        variants.append(Variant("main" + suffix, _signature(simple), isa.name, isa.cpu, names))
+    program = Program(parts, weights.block(), isas[0])
+    return Model(program, variants, threads, metadata_of(mods[0]))
 
 
 def lower(
@@ -56,7 +77,9 @@ def lower(
 
     Taught in :doc:`/doc/kernels/network`.
     """
-    return assemble(*_schedule(_optimized(mod), target, threads, without))[0]
+    weights = Weights()
+    kernels, _ = assemble(*_schedule(_optimized(mod), target, threads, without), weights)
+    return with_weights(kernels, weights.block())
 
 
 def plan(
@@ -84,6 +107,30 @@ def _schedule(
     return mod, generate(mod["main"], isa, threads or default_threads(), without)
 
 
-def _specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> list[TensorSpec]:
-    pairs = zip(names, tensors, strict=True)
-    return [TensorSpec(name, shape_of(tensor), dtype_of(tensor)) for name, tensor in pairs]
+def _listed(given: Any) -> list:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _check_shapes(mods: Sequence[tvm.IRModule]) -> None:
+    """A call picks its module by the shapes of its inputs, so these must be all that differs."""
+    if not mods:
+        raise InputError("The list of modules is empty. Pass one for each set of input shapes.")
+    signatures = [_signature(mod) for mod in mods]
+    kinds = {tuple((t.name, t.dtype) for t in (*s.inputs, *s.outputs)) for s in signatures}
+    if len(kinds) > 1:
+        raise InputError(
+            f"The modules' inputs and outputs differ in name or dtype: {sorted(kinds)}. "
+            "Pass one network, loaded once for each set of input shapes."
+        )
+    if len({signature.inputs for signature in signatures}) < len(mods):
+        raise InputError("Two of the modules take the same input shapes. Pass each only once.")
+
+
+def _signature(mod: tvm.IRModule) -> Signature:
+    def specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> tuple[TensorSpec, ...]:
+        pairs = zip(names, tensors, strict=True)
+        return tuple(TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in pairs)
+
+    main = mod["main"]
+    outputs = specs(output_names(mod), Dataflow(main).outputs)
+    return Signature(specs(input_names(mod), main.params), outputs)

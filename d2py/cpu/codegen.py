@@ -10,7 +10,7 @@ from tvm_ffi import structural_map
 from d2py.cpu import generic
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import SCHEDULED, element_of
-from d2py.cpu.launcher import compile_launcher, install_launcher
+from d2py.cpu.launcher import install_launcher
 from d2py.runtime.host import host_cpu
 from d2py.utils.cores import default_threads
 
@@ -49,30 +49,51 @@ def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
 tirx.register_tir_pipeline("d2py", _kernel_pipeline)
 
 
-def compile_module(mod: tvm.IRModule, isa: InstructionSet) -> tvm.runtime.Executable:
-    """Compiles the kernels in batches, side by side, and links them to the rest of the module."""
+def compile_module(
+    mod: tvm.IRModule, isa: InstructionSet, suffix: str = ""
+) -> tuple[tvm.IRModule, list[tvm.runtime.Module]]:
+    """Compiles the kernels in batches, side by side. `suffix` is added to every function's name.
+
+    Returns the rest of the module, ready to become bytecode, and the libraries that it calls.
+    """
     target, runs_here = isa.target, not host_cpu().lacks(isa.cpu)
     install_launcher()
+    with target:
+        mod = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
+    ours = {}
+    for gv, func in mod.functions_items():
+        if SCHEDULED in func.attrs:
+            ours[gv.name_hint + suffix] = func.with_attr("global_symbol", gv.name_hint + suffix)
+            mod[gv] = relax.ExternFunc(gv.name_hint + suffix)
+        elif isinstance(func, tirx.PrimFunc):
+            mod[gv] = generic.prepare(func)
 
     def compile_kernels(names: list[str]) -> tvm.runtime.Module:
-        library = tirx.build(tvm.IRModule({name: mod[name] for name in names}), target, "d2py")
+        library = tirx.build(tvm.IRModule({name: ours[name] for name in names}), target, "d2py")
         if runs_here:
             library.get_function(names[0])  # LLVM would wait for the first call to emit the code
         return library
 
-    names = [gv.name_hint for gv, func in mod.functions_items() if SCHEDULED in func.attrs]
+    names = list(ours)
     batches = [names[i : i + KERNELS_A_LIBRARY] for i in range(0, len(names), KERNELS_A_LIBRARY)]
     with ThreadPoolExecutor(default_threads()) as pool:
         libraries = list(pool.map(compile_kernels, batches))
-    libraries.append(compile_launcher(isa))  # for the process that loads the saved model
     with target:
-        rest = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
-    for gv, func in rest.functions_items():
-        if gv.name_hint in names:
-            rest[gv] = relax.ExternFunc(gv.name_hint)
-        elif isinstance(func, tirx.PrimFunc):
-            rest[gv] = generic.prepare(func)
-    # With no kernel of its own, the executable would get a C stub, and need a C compiler to run.
-    rest["nothing"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "nothing")
-    rest = rest.with_attr("external_mods", [*(mod.attrs.get("external_mods") or []), *libraries])
-    return tvm.compile(rest, target)
+        mod = relax.get_pipeline("default")(mod)
+    if suffix:
+        mod = _renamed(mod, suffix)
+    if others := {gv: f for gv, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}:
+        libraries.append(tirx.build(tvm.IRModule(others), target))
+    for gv in others:
+        mod[gv] = relax.ExternFunc(gv.name_hint)
+    return mod, [*libraries, *(mod.attrs.get("external_mods") or [])]
+
+
+def _renamed(mod: tvm.IRModule, suffix: str) -> tvm.IRModule:
+    renamed = {gv: tvm.ir.GlobalVar(gv.name_hint + suffix) for gv in mod.get_global_vars()}
+    functions = {}
+    for old, new in renamed.items():
+        functions[new] = structural_map(mod[old], (tvm.ir.GlobalVar, renamed.get))
+        if not isinstance(mod[old], relax.ExternFunc):
+            functions[new] = functions[new].with_attr("global_symbol", new.name_hint)
+    return tvm.IRModule(functions, attrs=mod.attrs)

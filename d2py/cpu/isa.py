@@ -1,5 +1,6 @@
 """The one table of instruction sets. No kernel knows more of a CPU than its row here."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -120,6 +121,19 @@ def instruction_set(target: Target = None) -> InstructionSet:
         ]
     row = rows[0] if rows else INSTRUCTION_SETS["generic"]
     return replace(row, architecture=_architecture(triple), triple=triple)
+
+
+def instruction_sets(targets: Sequence[Target]) -> list[InstructionSet]:
+    """The rows for the targets of one model, each once, from the plainest to the best."""
+    rows = {instruction_set(target) for target in targets}
+    systems = sorted({f"{row.architecture} {row.cpu.system}" for row in rows})
+    if len(systems) != 1:
+        raise InputError(
+            f"One model holds code for one architecture and system, and the targets name "
+            f"{systems}. Build a model for each."
+        )
+    by_name = {row.name: row for row in sorted(rows, key=lambda row: row.triple)}
+    return [by_name[name] for name in reversed(INSTRUCTION_SETS) if name in by_name]
 
 
 def _architecture(triple: str) -> str:

@@ -1,7 +1,14 @@
 """IRModule to IRModule: names, patterns, optimization and extraction."""
 
 from d2py.graph.extract import extract
-from d2py.graph.names import input_names, layer_name, layers, output_names
+from d2py.graph.names import (
+    input_names,
+    layer_name,
+    layers,
+    metadata_of,
+    output_names,
+    with_metadata,
+)
 from d2py.graph.optimize import optimize
 from d2py.graph.pixels import fold_input
 
@@ -11,6 +18,8 @@ __all__ = [
     "input_names",
     "layer_name",
     "layers",
+    "metadata_of",
     "optimize",
     "output_names",
+    "with_metadata",
 ]

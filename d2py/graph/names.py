@@ -1,11 +1,13 @@
 """How the source's names travel in an IRModule.
 
-Input and output names are attributes of `main`. A layer's name is the span (the "source location")
-of each call that the layer became; the last such call yields the layer's value. `Rewriter.emit` is
-the one place that puts names on calls, so every pass that is built on it keeps them.
+Input and output names and the metadata are attributes of `main`. A layer's name is the span (the
+"source location") of each call that the layer became; the last such call yields the layer's value.
+`Rewriter.emit` is the one place that puts names on calls, so every pass built on it keeps them.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -13,6 +15,7 @@ from tvm import relax
 from d2py.graph.ir import Dataflow
 
 INPUT_NAMES, OUTPUT_NAMES = "d2py.input_names", "d2py.output_names"
+METADATA = "d2py.metadata"
 
 
 def named(call: relax.Call, *names: str) -> relax.Call:
@@ -76,4 +79,16 @@ def with_names(mod: tvm.IRModule, inputs: Sequence[str], outputs: Sequence[str])
     result["main"] = mod["main"].with_attrs(
         {INPUT_NAMES: list(inputs), OUTPUT_NAMES: list(outputs)}
     )
+    return result
+
+
+def metadata_of(mod: tvm.IRModule) -> dict[str, Any]:
+    """What the module says of itself. `build` hands it on as `Model.metadata`."""
+    return json.loads(str(mod["main"].attrs.get(METADATA) or "{}"))
+
+
+def with_metadata(mod: tvm.IRModule, metadata: Mapping[str, Any]) -> tvm.IRModule:
+    """A copy of `mod` that records this metadata, which is anything that JSON can hold."""
+    result = mod.clone()
+    result["main"] = mod["main"].with_attr(METADATA, json.dumps(metadata))
     return result

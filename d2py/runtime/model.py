@@ -4,7 +4,8 @@ import os
 import re
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from time import perf_counter
 from typing import Any, BinaryIO, NamedTuple, Self
@@ -15,15 +16,15 @@ from d2py.errors import InputError, UnsupportedError
 from d2py.runtime import team
 from d2py.runtime.container import checksum_of, seal, unseal
 from d2py.runtime.host import CPU, host_cpu
-from d2py.runtime.library import link, open_library
+from d2py.runtime.library import Code, link, open_library
 from d2py.runtime.native import (
     TVM_VERSION,
-    copy_executable,
     release_unused_memory,
     start_machine,
     tvm_ffi,
 )
 from d2py.runtime.threads import check_threads, run_on_pool
+from d2py.runtime.variants import TensorSpec, Variant, choose
 from d2py.utils.cores import default_threads, usable_cores
 from d2py.utils.file import atomic_write, temporary_folder
 
@@ -32,14 +33,6 @@ _starting = threading.Lock()
 os.register_at_fork(
     before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release
 )
-
-
-class TensorSpec(NamedTuple):
-    """An input's or output's name, shape and dtype. Taught in :doc:`/doc/deploy/save-load`."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
 
 
 class KernelTime(NamedTuple):
@@ -59,35 +52,45 @@ class Model:
 
     def __init__(
         self,
-        executable: Any,
-        inputs: Sequence[TensorSpec],
-        outputs: Sequence[TensorSpec],
-        cpu: CPU,
+        code: Code | tvm_ffi.Module,
+        variants: Sequence[Variant],
         threads: int | None = None,
-        kernels: Sequence[tuple[str, str]] = (),
+        metadata: Mapping[str, Any] | None = None,
+        target: str | None = None,
     ) -> None:
+        """`code` is what a back end has compiled, or the library of a saved file."""
         check_threads(threads)
-        self.executable = executable  # TVM's VMExecutable; after `load`, its runtime module
-        self.inputs, self.outputs = tuple(inputs), tuple(outputs)
-        self.cpu = cpu
+        self.variants, self.metadata = tuple(variants), dict(metadata or {})
+        chosen = choose(variants, target)
+        self.signatures = tuple(variant.signature for variant in chosen)
+        self.inputs, self.outputs = self.signatures[0]
+        self.target, self.cpu, self.kernels = chosen[0].target, chosen[0].cpu, chosen[0].kernels
         self.requested_threads = None if threads is None else int(threads)
         self.threads = min(self.requested_threads or default_threads(), len(usable_cores()))
-        self.kernels = tuple(kernels)  # (layer, kernel) for each call that `main` makes, in order
-        self._idle: list[tvm_ffi.Function] = []  # a virtual machine serves one call at a time
+        self._code, self._requested_target = code, target
+        self._by_shapes = {tuple(spec.shape for spec in v.signature.inputs): v for v in chosen}
+        # A virtual machine serves one call at a time.
+        self._idle: dict[str, list[tvm_ffi.Function]] = {v.function: [] for v in chosen}
         self._run = team.run if team.is_installed() else run_on_pool
         self._origin: tuple[BinaryIO, bytes] | None = None  # a saved file, and its checksum
-        self._running: tvm_ffi.Module | None = None
+        self._running = code if isinstance(code, tvm_ffi.Module) else None
         weakref.finalize(self, _release, vars(self)).atexit = False
+
+    @cached_property
+    def executable(self) -> Any:
+        """TVM's own `VMExecutable`; after `load`, its runtime module."""
+        return self._code if isinstance(self._code, tvm_ffi.Module) else self._code.whole()
 
     def __call__(self, /, *arrays: np.ndarray, **named: np.ndarray) -> tuple[np.ndarray, ...]:
         """Runs the model. The results are the caller's: no later call touches them."""
-        tensors = self._tensors(arrays, named)
+        variant, tensors = self._bind(arrays, named)
+        idle = self._idle[variant.function]
         try:
-            main = self._idle.pop()
+            main = idle.pop()
         except IndexError:
-            main = self._start()["main"]
+            main = self._start()[variant.function]
         results = self._run(lambda: main(*tensors), self.threads)
-        self._idle.append(main)
+        idle.append(main)
         return tuple(np.from_dlpack(result) for result in results)
 
     def time(self, /, *arrays: np.ndarray, **named: np.ndarray) -> np.ndarray:
@@ -103,8 +106,8 @@ class Model:
 
     def profile(self, /, *arrays: np.ndarray, **named: np.ndarray) -> list[KernelTime]:
         """The time of each kernel within a whole run. Measuring adds a few microseconds to each."""
-        tensors, machine = self._tensors(arrays, named), self._start()
-        kernels = {kernel for _, kernel in self.kernels}
+        (variant, tensors), machine = self._bind(arrays, named), self._start()
+        kernels = {kernel for _, kernel in variant.kernels}
         stamps: list[float] = []
 
         def stamp(_: object, symbol: str, *__: object) -> int:
@@ -115,10 +118,10 @@ class Model:
         machine["set_instrument"](stamp)
         runs = 21
         for _ in range(runs):
-            self._run(lambda: machine["main"](*tensors), self.threads)
-        times = np.reshape(stamps, (runs, len(self.kernels), 2))
+            self._run(lambda: machine[variant.function](*tensors), self.threads)
+        times = np.reshape(stamps, (runs, len(variant.kernels), 2))
         medians = np.median(times[..., 1] - times[..., 0], axis=0).tolist()
-        return [KernelTime(*names, s) for names, s in zip(self.kernels, medians, strict=True)]
+        return [KernelTime(*names, s) for names, s in zip(variant.kernels, medians, strict=True)]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file, a shared library. Taught in :doc:`/doc/deploy/save-load`."""
@@ -129,24 +132,24 @@ class Model:
                 if checksum != expected:
                     raise InputError(f"{origin.name} has changed since this model was loaded.")
             else:
-                description = {
-                    "inputs": [spec._asdict() for spec in self.inputs],
-                    "outputs": [spec._asdict() for spec in self.outputs],
-                    "architecture": self.cpu.architecture,
-                    "features": sorted(self.cpu.features),
-                    "system": self.cpu.system,
+                first, *others = (variant.to_json() for variant in self.variants)
+                description = first | {
+                    "variants": others,
                     "tvm": TVM_VERSION,
                     "threads": self.requested_threads,
-                    "kernels": self.kernels,
+                    "metadata": self.metadata,
                 }
-                link(self.executable, self.cpu, draft)
+                link(self._code, self.cpu, draft)
             seal(draft, description)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], threads: int | None = None) -> Self:
+    def load(
+        cls, path: str | os.PathLike[str], threads: int | None = None, target: str | None = None
+    ) -> Self:
         """Opens a saved model, which is native code: load only files that you trust.
 
-        `threads` defaults to what `build` was given. Taught in :doc:`/doc/deploy/save-load`.
+        `threads` defaults to what `build` was given, and `target` to the best instruction set in
+        the file that this CPU runs. Taught in :doc:`/doc/deploy/save-load`.
         """
         check_threads(threads)
         try:
@@ -159,30 +162,26 @@ class Model:
             with temporary_folder() as folder:
                 library = folder / "model.so"
                 description, checksum = unseal(file, library)
-                features = frozenset(description["features"])
-                cpu = CPU(description["architecture"], features, description.get("system", ""))
+                listed = [description, *description.get("variants", [])]
+                variants = [Variant.from_json(keys) for keys in listed]
+                cpu = choose(variants, target)[0].cpu
                 _check_cpu(file.name, cpu, "Build it again on this machine, or with its `target`")
                 _check_tvm(file.name, description["tvm"])
                 executable = open_library(library)
         except BaseException:
             file.close()
             raise
-        inputs, outputs = (
-            [TensorSpec(t["name"], tuple(t["shape"]), t["dtype"]) for t in description[side]]
-            for side in ("inputs", "outputs")
-        )
-        kernels = [(layer, kernel) for layer, kernel in description["kernels"]]
-        model = cls(executable, inputs, outputs, cpu, threads or description["threads"], kernels)
+        threads = threads or description["threads"]
+        model = cls(executable, variants, threads, description.get("metadata"), target)
         # The model keeps the file open, so that it can be saved again once the name is gone.
-        model._running, model._origin = executable, (file, checksum)
-        release_unused_memory()  # TVM made two temporary copies of the weights
+        model._origin = file, checksum
         return model
 
     @classmethod
-    def _from_bytes(cls, saved: bytes, threads: int | None) -> Self:
+    def _from_bytes(cls, saved: bytes, threads: int | None, target: str | None = None) -> Self:
         with temporary_folder() as folder:
             (folder / "pickled.so").write_bytes(saved)
-            return cls.load(folder / "pickled.so", threads)
+            return cls.load(folder / "pickled.so", threads, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds the saved file."""
@@ -193,7 +192,7 @@ class Model:
             # A process pool pickles for each task. With the file kept, only the first one links.
             if self._origin is None:
                 self._origin = path.open("rb"), checksum_of(saved)
-        return type(self)._from_bytes, (saved, self.requested_threads)
+        return type(self)._from_bytes, (saved, self.requested_threads, self._requested_target)
 
     def __copy__(self) -> Self:
         return self  # no call changes a model
@@ -202,22 +201,25 @@ class Model:
         return self
 
     def __repr__(self) -> str:
-        inputs, outputs = (
-            ", ".join(f"{name}: {dtype}{list(shape)}" for name, shape, dtype in specs)
-            for specs in (self.inputs, self.outputs)
-        )
-        return f"Model({inputs} -> {outputs})"
+        def text(specs: Sequence[TensorSpec]) -> str:
+            return ", ".join(f"{name}: {dtype}{list(shape)}" for name, shape, dtype in specs)
+
+        each = (f"{text(inputs)} -> {text(outputs)}" for inputs, outputs in self.signatures)
+        return f"Model({'; '.join(each)})"
 
     def _start(self) -> tvm_ffi.Module:
         _check_cpu("This model", self.cpu, "Save it and run it there, or build it without `target`")
         # Starting a machine writes to its executable, which is not thread-safe, and after which
-        # TVM would log a warning for each weight whenever the model is saved or loaded.
+        # TVM would log a warning for each constant on export. So `executable` is another one.
         with _starting:
             if self._running is None:
-                self._running = copy_executable(self.executable.jit())
+                self._running = self._code.whole().jit()
             return start_machine(self._running)
 
-    def _tensors(self, arrays: Sequence[Any], named: dict[str, Any]) -> list[tvm_ffi.Tensor]:
+    def _bind(
+        self, arrays: Sequence[Any], named: dict[str, Any]
+    ) -> tuple[Variant, list[tvm_ffi.Tensor]]:
+        """The variant for a call's shapes, and its arguments in order."""
         names = [spec.name for spec in self.inputs]
         if len(arrays) > len(names) or set(named) != set(names[len(arrays) :]):
             raise InputError(
@@ -225,7 +227,11 @@ class Model:
                 f"and {list(named)} by name."
             )
         given = [*arrays, *(named[name] for name in names[len(arrays) :])]
-        return [_tensor(spec, array) for spec, array in zip(self.inputs, given, strict=True)]
+        given = [_array(spec, array) for spec, array in zip(self.inputs, given, strict=True)]
+        shapes = tuple(array.shape for array in given)
+        if shapes not in self._by_shapes:
+            raise _wrong_shapes(names, shapes, list(self._by_shapes))
+        return self._by_shapes[shapes], [tvm_ffi.from_dlpack(array) for array in given]
 
 
 def _release(attributes: dict[str, Any]) -> None:
@@ -254,7 +260,7 @@ def _major_minor(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
-def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:
+def _array(spec: TensorSpec, given: Any) -> np.ndarray:
     try:
         array = np.asarray(given)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -265,10 +271,16 @@ def _tensor(spec: TensorSpec, given: Any) -> tvm_ffi.Tensor:
             f"{type(given).__name__} of {array.dtype}. Preprocess it, or convert it with "
             f".astype({spec.dtype!r})."
         )
-    if array.shape != spec.shape:
-        raise InputError(
-            f"Input {spec.name!r} has shape {array.shape}, but the model was built for "
-            f"{spec.shape}. Resize it, or load the model with other `shapes` and build it again."
-        )
     # The kernels read the caller's memory in place, whatever its alignment.
-    return tvm_ffi.from_dlpack(np.require(array, requirements=("C", "A", "W")))
+    return np.require(array, requirements=("C", "A", "W"))
+
+
+def _wrong_shapes(names: Sequence[str], given: tuple, built: Sequence[tuple]) -> InputError:
+    remedy = "Resize it, or load the model with other `shapes` and build it again."
+    for name, shape, shapes in zip(names, given, zip(*built), strict=True):
+        if shape not in shapes:
+            choices = " or ".join(map(str, dict.fromkeys(shapes)))
+            return InputError(
+                f"Input {name!r} has shape {shape}, but the model was built for {choices}. {remedy}"
+            )
+    return InputError(f"The inputs have shapes {given}, but the model takes {built}. {remedy}")

@@ -5,9 +5,6 @@ import sys
 from contextlib import suppress
 from importlib.metadata import version
 
-from d2py.errors import StorageError
-from d2py.utils.file import scratch_file
-
 # tvm_ffi runs `try: import torch` in several files, and no setting stops them all. That import
 # costs a second and half a gigabyte, and a saved model needs none of it. With None in sys.modules
 # it raises ImportError, which tvm_ffi expects. PyTorch can be imported as usual afterwards.
@@ -34,23 +31,6 @@ def start_machine(executable: tvm_ffi.Module) -> tvm_ffi.Module:
     machine = executable["vm_load_executable"]()
     machine["vm_initialization"](*_CPU, _POOLED_ALLOCATOR)
     return machine
-
-
-def copy_executable(executable: tvm_ffi.Module) -> tvm_ffi.Module:
-    """Another executable with the same bytecode and weights, which shares the kernels."""
-    load = tvm_ffi.get_global_func("ffi.Module.load_from_file.relax.VMExecutable")
-    with scratch_file() as path:
-        try:
-            executable.write_to_file(str(path))  # says nothing if the file is cut short
-            copy = load(str(path))
-        except RuntimeError as error:
-            raise StorageError(
-                "There is no room for a temporary copy of the model's weights. Free some memory "
-                "and some space in TMPDIR, or raise the limit on a file's size (ulimit -f)."
-            ) from error
-    for kernels in executable.imports:
-        copy.import_module(kernels)
-    return copy
 
 
 def release_unused_memory() -> None:

@@ -114,7 +114,8 @@ def test_new_files_need_nothing_of_tvm_that_the_frozen_file_does_not_try(tmp_pat
     symbols = subprocess.check_output(["nm", "-D", tmp_path / "new.so"], text=True)
     hooks = set(re.findall(r"\b__TVM\w+", symbols))
     assert hooks and hooks <= set(format_1.HOOKS)
-    builtins = set(re.findall(r"vm\.builtin\.\w+", model.executable.as_text()))
+    bytecode = d2py.Model.load(tmp_path / "new.so").executable["as_text"]()
+    builtins = set(re.findall(r"vm\.builtin\.\w+", bytecode))
     assert builtins == set(format_1.BUILTINS)
     assert set(re.findall(r" U (TVM\w+)", symbols)) == LINKED_CALLS
 
@@ -227,7 +228,7 @@ def test_with_no_room_each_step_raises_an_error_that_says_where(tmp_path):
         messages, largest = [], resource.getrlimit(resource.RLIMIT_FSIZE)[1]
         for size in (0, 100_000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (size, largest))
-            for step in (lambda: model.save(path), lambda: d2py.Model.load(path), lambda: model(x)):
+            for step in (lambda: model.save(path), lambda: d2py.Model.load(path)):
                 try:
                     step()
                 except d2py.Error as error:
@@ -236,7 +237,7 @@ def test_with_no_room_each_step_raises_an_error_that_says_where(tmp_path):
         print(json.dumps([messages, float(model(x)[0].sum()), float(model.load(path)(x)[0].sum())]))
     """
     messages, *sums = in_new_process(program, tmp_path / "model.so")
-    for message, culprit in zip(messages, ["model.so", "TMPDIR", "TMPDIR"] * 2, strict=True):
+    for message, culprit in zip(messages, ["model.so", "TMPDIR"] * 2, strict=True):
         assert culprit in message
     assert sums == [256 * 256] * 2 and os.listdir(tmp_path) == ["model.so"]
 
@@ -264,7 +265,7 @@ def test_a_model_that_calls_python_is_not_saved(tmp_path, from_a_kernel):
 
 
 @linux_only
-def test_weights_are_held_once_and_memory_is_given_back(tmp_path):
+def test_weights_are_mapped_and_never_copied_and_memory_is_given_back(tmp_path):
     x, w = np.ones((1, 1024), "float32"), np.ones((1024, 2048), "float32")  # 8 MiB
 
     def body(x):  # with 16 MiB between its kernels
@@ -274,20 +275,20 @@ def test_weights_are_held_once_and_memory_is_given_back(tmp_path):
     d2py.build(module(body, x), threads=1).save(tmp_path / "model.so")
     program = """
         import sys, numpy, d2py
-        def megabytes():
-            return int(open("/proc/self/status").read().split("VmRSS:")[1].split()[0]) / 1024
+        def megabytes(key="VmRSS:"):
+            return int(open("/proc/self/status").read().split(key)[1].split()[0]) / 1024
         load, x = d2py.Model.load, numpy.ones((1, 1024), "float32")
-        start = megabytes()
+        start, private = megabytes(), megabytes("RssAnon:")
         for _ in range(3):
             model = load(sys.argv[1])
-            loaded = megabytes() - start
+            copied = megabytes("RssAnon:") - private
             model(x)
             running = megabytes() - start
             del model
-        print([loaded, running, megabytes() - start])
+        print([copied, running, megabytes("VmHWM:") - start, megabytes() - start])
     """
-    loaded, running, dropped = in_new_process(program, tmp_path / "model.so")
-    assert 6 < loaded < 12 and running > 24 and dropped < 4
+    copied, running, peak, dropped = in_new_process(program, tmp_path / "model.so")
+    assert copied < 3 and 24 < running <= peak < 32 and dropped < 4
 
 
 def test_a_tilde_means_the_home_folder_to_save_and_load(model, tmp_path, monkeypatch):

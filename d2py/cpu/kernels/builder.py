@@ -84,13 +84,16 @@ def tiles(extent: int, size: int) -> int:
 
 
 class Kernel:
-    """A TIR function being written. It takes the arena, and then each storage that it touches:
-    as an offset into the arena, or as a tensor."""
+    """A TIR function being written. It takes the arena and the block of weights, and then each
+    storage that it touches: as an offset into one of those two, or as a tensor."""
 
     def __init__(self, isa: InstructionSet, threads: int) -> None:
         self.isa, self.threads = isa, threads
         self.params: dict[Storage, tirx.Var] = {}
-        self._arena = tirx.decl_buffer((tirx.Var("size", "int64"),), "uint8", "arena", layout=None)
+        self._arena, self._weights = (
+            tirx.decl_buffer((tirx.Var("size", "int64"),), "uint8", name, layout=None)
+            for name in ("arena", "weights")
+        )
         self._flat: dict[Storage, tirx.Buffer] = {}
         self._in_task = False
         self._declarations: list[tirx.Stmt] = []
@@ -98,7 +101,8 @@ class Kernel:
 
     def finish(self) -> tirx.PrimFunc:
         body = tirx.stmt_seq(*self._declarations, *self._blocks[0])
-        return tirx.PrimFunc([self._arena, *self.params.values()], body).with_attr(SCHEDULED, True)
+        params = [self._arena, self._weights, *self.params.values()]
+        return tirx.PrimFunc(params, body).with_attr(SCHEDULED, True)
 
     def emit(self, statement: tirx.Stmt) -> None:
         self._blocks[-1].append(statement)
@@ -227,9 +231,10 @@ class Kernel:
             element = storage.dtype.replace("bool", "uint8")
             # A caller's array is aligned to its elements and no further.
             common = {"data_alignment": storage.itemsize, "layout": None}
-            if storage.in_arena:
+            if storage.in_arena or storage.data is not None:
+                block = self._arena if storage.in_arena else self._weights
                 param = tirx.Var(f"{name}_offset", "int64")
-                start = tirx.handle_add_byte_offset(self._arena.data, param)
+                start = tirx.handle_add_byte_offset(block.data, param)
                 data = tirx.reinterpret(PointerType(PrimType(element), "global"), start)
             else:
                 shape = [tirx.IntImm("int64", size) for size in storage.shape]
