@@ -1,5 +1,6 @@
 """From photos to tensors: reading, letterboxing, normalizing, and labelled samples."""
 
+from d2py.data.card import Card
 from d2py.data.labelled import (
     BoxedPhoto,
     read_coco_sample,
@@ -13,6 +14,7 @@ from d2py.data.spec import InputSpec, spread
 
 __all__ = [
     "BoxedPhoto",
+    "Card",
     "InputSpec",
     "LetterBox",
     "Photo",

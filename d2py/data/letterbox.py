@@ -29,6 +29,15 @@ class Placement:
         corner, resized, photo = _xyxy(self.corner), _xyxy(self.resized), _xyxy(self.photo)
         return np.clip((boxes - corner) * (photo / resized), 0, photo)
 
+    def points_to_photo(self, points: np.ndarray) -> np.ndarray:
+        """Points (x, y) on the canvas as points on the photo, which may lie outside it."""
+        return (points - _xyxy(self.corner)[:2]) * self.shrink
+
+    @property
+    def shrink(self) -> np.ndarray:
+        """How many of the photo's pixels make one of the canvas's, along x and along y."""
+        return (_xyxy(self.photo) / _xyxy(self.resized))[:2]
+
 
 def _xyxy(pair: tuple[int, int]) -> np.ndarray:
     y, x = pair

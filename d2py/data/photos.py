@@ -3,6 +3,7 @@
 import io
 import os
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import cv2
 import numpy as np
@@ -11,7 +12,7 @@ from PIL import ExifTags, Image, ImageFile
 from d2py.errors import InputError
 
 FilePath = str | os.PathLike[str]
-Photo = FilePath | bytes | Image.Image | np.ndarray
+Photo = FilePath | bytes | BinaryIO | Image.Image | np.ndarray
 
 # Pillow reads more, but a .psd, .pdf or .ico beside the photos is not one of them.
 SUFFIXES = (
@@ -56,7 +57,7 @@ def photo_files(folder: FilePath) -> list[Path]:
 
 
 def read_photo(photo: Photo) -> np.ndarray:
-    """A file, its bytes, a Pillow image or an array as RGB pixels: uint8, (height, width, 3).
+    """A path, bytes, an open file, a Pillow image or an array as RGB: uint8, (height, width, 3).
 
     EXIF rotation is applied, and transparency is dropped. An array is taken to be RGB, RGBA or
     grey already; OpenCV's BGR frames need `frame[..., ::-1]`.
@@ -65,18 +66,24 @@ def read_photo(photo: Photo) -> np.ndarray:
     """
     if isinstance(photo, np.ndarray):
         return _from_array(photo)
-    if not isinstance(photo, str | os.PathLike | bytes | Image.Image):
+    file: Any
+    if isinstance(photo, str | os.PathLike):
+        name, file = str(photo), Path(photo).expanduser()
+    elif isinstance(photo, bytes | bytearray):
+        name, file = "the bytes", io.BytesIO(photo)
+    elif isinstance(photo, Image.Image) or hasattr(photo, "read"):
+        name, file = getattr(photo, "filename", "") or getattr(photo, "name", photo), photo
+    else:
         raise InputError(
-            f"A photo is a path, a file's bytes, a Pillow image or an array, not {type(photo)}."
+            "A photo is a path, a file's bytes, an open file, a Pillow image or an array, not "
+            f"{type(photo)}."
         )
     try:
         if isinstance(photo, Image.Image):
             return _from_image(photo)
-        file = io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).expanduser()
         with Image.open(file) as image:
             return _from_image(image)
     except Exception as error:  # each of Pillow's decoders fails in its own way
-        name = "the bytes" if isinstance(photo, bytes) else getattr(photo, "filename", "") or photo
         # Ultralytics patches Pillow to import a plug-in after any failure, which hides the cause.
         cause = error.__context__ if isinstance(error, ImportError) else error
         raise InputError(
@@ -93,7 +100,7 @@ def _from_image(image: Image.Image) -> np.ndarray:
         raise InputError("its 32-bit values have no fixed range")
     if upright.mode == "P":  # straight to RGB, a palette with transparency draws a warning
         upright = upright.convert("RGBA")
-    return np.array(upright.convert("RGB"))
+    return np.array(upright if upright.mode == "RGB" else upright.convert("RGB"))
 
 
 def _upright(image: Image.Image) -> Image.Image:

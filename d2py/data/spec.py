@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import cycle, islice
 from numbers import Integral
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from d2py.data.photos import FilePath, Photo, photo_files, read_photo
 from d2py.errors import InputError
 
 _FROM_RGB = {"RGB": None, "BGR": cv2.COLOR_RGB2BGR, "L": cv2.COLOR_RGB2GRAY}
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _OTHER_NAMES = {"GREY": "L", "GRAY": "L"}
 
 Item = TypeVar("Item")
@@ -46,7 +47,9 @@ class InputSpec:
     `mode` is "RGB", "BGR" or "L" (grey). `mean` and `std` are in pixel units, 0 to 255: one
     number, or one for each channel in `mode`'s order. The photo is letterboxed, unless `crop`
     is given: then it is resized so that its central `crop` share fills the input, as classifiers
-    expect.
+    expect. With `stretch` it fills the input and loses its proportions, as RT-DETR expects.
+    `resample`, "bilinear" or "bicubic", names the Pillow filter that crops or stretches. Without
+    it a crop is bicubic, and a stretch is OpenCV's bilinear one, which does not smooth first.
 
     Taught in :doc:`/doc/yolo/preprocessing`.
     """
@@ -58,6 +61,8 @@ class InputSpec:
     mean: float | Sequence[float] = 0
     std: float | Sequence[float] = 255
     crop: float | None = None
+    stretch: bool = False
+    resample: str | None = None
 
     def __post_init__(self) -> None:
         mode = _OTHER_NAMES.get(self.mode.upper(), self.mode.upper())
@@ -70,6 +75,8 @@ class InputSpec:
                 or not np.isfinite(values).all()
             ):
                 raise InputError(f"{label} needs one number, or one a channel of {mode}: {values}.")
+            plain = np.asarray(values).tolist()  # so that specs compare, hash and go into JSON
+            object.__setattr__(self, label, tuple(plain) if np.ndim(values) else plain)
         if np.min(self.std) < 1:
             raise InputError(
                 f"std={self.std} is below 1, but mean and std are in pixel units, 0 to 255. "
@@ -77,6 +84,12 @@ class InputSpec:
             )
         if self.crop is not None and not 0 < self.crop <= 1:
             raise InputError(f"crop is a share above 0 and up to 1, such as 0.875: {self.crop}.")
+        if self.stretch and self.crop is not None:
+            raise InputError("A photo is cropped or stretched, not both. Drop crop or stretch.")
+        if self.resample and (self.resample not in _FILTERS or not (self.crop or self.stretch)):
+            raise InputError(
+                f"resample is 'bilinear' or 'bicubic', and goes with crop or stretch: {self}."
+            )
         self.place((1, 1))  # refuses a bad size now, rather than at the first photo
 
     @classmethod
@@ -107,6 +120,18 @@ class InputSpec:
         """What each channel is then multiplied by."""
         return 1 / np.full(self.channels, self.std, np.float32)
 
+    def sized_for(self, name: str, shape: Sequence[int], dtype: str) -> "InputSpec":
+        """This spec with the name, height and width of a model's input, of floats or of pixels."""
+        channel_axis = 3 if dtype == "uint8" else 1
+        if len(shape) != 4 or shape[channel_axis] != self.channels:
+            raise InputError(
+                f"Input {name!r} is {dtype} of shape {tuple(shape)}, which is no batch of "
+                f"{self.mode} images: float (batch, {self.channels}, height, width), or uint8 with "
+                "the channels last. Check the spec's mode."
+            )
+        height, width = shape[1:3] if dtype == "uint8" else shape[2:]
+        return replace(self, name=name, height=int(height), width=int(width))
+
     @cached_property
     def _letterbox(self) -> LetterBox:
         return LetterBox((self.height, self.width))
@@ -114,6 +139,8 @@ class InputSpec:
     def place(self, shape: Sequence[int]) -> Placement:
         """Where a photo of this shape lies on the input; its `to_photo` takes boxes back."""
         letterboxed = self._letterbox.place(shape)
+        if self.stretch:
+            return replace(letterboxed, resized=letterboxed.canvas, corner=(0, 0))
         if self.crop is None:
             return letterboxed
         height, width = shape[:2]
@@ -128,7 +155,12 @@ class InputSpec:
         A model takes this in place of `preprocess`'s result after `d2py.graph.fold_input`.
         """
         rgb = read_photo(photo)
-        fitted = self._letterbox(rgb) if self.crop is None else self._cropped(rgb)
+        if self.crop or self.resample:
+            fitted = self._filtered(rgb)
+        elif self.stretch:
+            fitted = cv2.resize(rgb, (self.width, self.height), interpolation=cv2.INTER_LINEAR)
+        else:
+            fitted = self._letterbox(rgb)
         if (conversion := _FROM_RGB[self.mode]) is not None:
             fitted = cv2.cvtColor(fitted, conversion)
         return fitted.reshape(1, self.height, self.width, self.channels)
@@ -145,33 +177,38 @@ class InputSpec:
         return tensor
 
     def batches(
-        self, photos: FilePath | Iterable[Photo], count: int | None = None
+        self, photos: FilePath | Iterable[Photo], count: int | None = None, batch: int = 1
     ) -> Sequence[dict[str, np.ndarray]]:
         """`{name: array}` for `count` photos, `spread` over a folder, by name, or over a list.
 
+        Each array holds `batch` photos, and the last is filled up with the first photos again.
         A photo is read when its turn comes, so memory does not grow with their number.
         """
+        if not isinstance(batch, Integral) or batch < 1:
+            raise InputError(f"batch is a whole number from 1 up, not {batch!r}.")
         found = photo_files(photos) if isinstance(photos, str | os.PathLike) else photos
-        return _Batches(self, spread(found, count))
+        chosen = spread(found, count)
+        again = cycle(chosen)
+        return _Batches(self, [list(islice(again, batch)) for _ in range(0, len(chosen), batch)])
 
-    def _cropped(self, rgb: np.ndarray) -> np.ndarray:
+    def _filtered(self, rgb: np.ndarray) -> np.ndarray:
         placement = self.place(rgb.shape)
         height, width = placement.canvas
         window = placement.to_photo(np.array([0, 0, width, height])).tolist()
         # Pillow filters before it shrinks, as the classifiers' training pipelines do.
-        image = Image.fromarray(rgb).resize((width, height), Image.Resampling.BICUBIC, window)
-        return np.array(image)
+        resample = _FILTERS[self.resample or "bicubic"]
+        return np.array(Image.fromarray(rgb).resize((width, height), resample, window))
 
 
 @dataclass(frozen=True)
 class _Batches(Sequence):
     spec: InputSpec
-    photos: list[Photo]
+    groups: list[list[Photo]]
 
     def __len__(self) -> int:
-        return len(self.photos)
+        return len(self.groups)
 
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
-            return _Batches(self.spec, self.photos[index])
-        return {self.spec.name: self.spec.preprocess(self.photos[index])}
+            return _Batches(self.spec, self.groups[index])
+        return {self.spec.name: np.concatenate(list(map(self.spec.preprocess, self.groups[index])))}

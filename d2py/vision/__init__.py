@@ -1,12 +1,13 @@
 """From tensors to boxes and tracks: decoding, drawing, tracking and scoring."""
 
 from d2py.vision.boxes import Detections, box_iou
+from d2py.vision.detector import Detector
 from d2py.vision.drawing import draw
 from d2py.vision.layouts import output_layout
 from d2py.vision.metrics import mean_average_precision
 from d2py.vision.suppression import suppress
 from d2py.vision.tracker import NanoTracker
-from d2py.vision.yolo import Detector, decode
+from d2py.vision.yolo import decode
 
 __all__ = [
     "Detections",

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from d2py.data.card import BOX_LAYOUTS
 from d2py.errors import InputError
 
-LAYOUTS = {
-    "anchor-free": "(1, 4 + classes, boxes), as in YOLOv8 and YOLO11",
-    "objectness": "(1, boxes, 5 + classes), as in classic YOLOv5",
-    "nms-free": "(1, boxes, 6), as in YOLO26",
-}
+# These have boxes in pixels, and so can be read without a card.
+LAYOUTS = {name: BOX_LAYOUTS[name] for name in ("anchor-free", "objectness", "nms-free")}
 _CHOICES = "; ".join(f"{name!r} for {shape}" for name, shape in LAYOUTS.items())
 _SLACK = 0.01  # quantized scores may leave the range from 0 to 1 by a rounding step
 _SURE = 0.25  # a score that tells of an object
@@ -22,7 +20,7 @@ _FEW = 1 / 3  # a head that predicts sides freely turns fewer of its boxes insid
 _CELLS = 16 + 4 + 1  # grids of stride 8, 16 and 32 have this many cells in 32 x 32 pixels
 _ROTATED = (
     "The output seems to hold rotated boxes (OBB): its last value for each box is an angle. "
-    "They are not decoded, and without the angle they would be wrong. Use a model of upright boxes"
+    "Without the angle they would be wrong. Use a Detector whose card has task='obb'"
 )
 
 
@@ -36,6 +34,8 @@ class Proposals(NamedTuple):
     classes: np.ndarray
     """The class's index if the layout is "nms-free", and otherwise a score for each class."""
     layout: str
+    extras: np.ndarray
+    """What follows the scores: mask coefficients, keypoints or an angle."""
 
 
 def output_layout(output: np.ndarray) -> str:
@@ -48,7 +48,7 @@ def output_layout(output: np.ndarray) -> str:
     """
     table = _table(output)
     layout = _guess(table, None)
-    _check_pixels(table.T if layout == "anchor-free" else table, layout)
+    check_pixels(table.T if layout == "anchor-free" else table, layout)
     return layout
 
 
@@ -63,21 +63,21 @@ def read_proposals(output: np.ndarray, layout: str | None, class_count: int | No
     needed = 1 if layout == "nms-free" or class_count is None else class_count
     if not 0 < needed <= rows.shape[1] - first_class:
         raise InputError(f"An output of {table.shape} does not fit {layout=} and {class_count=}.")
-    if not _are_scores(rows[:, 4]):
+    if not are_scores(rows[:, 4]):
         raise InputError(
             f"An output of {table.shape} does not fit {layout=}, which is {LAYOUTS[layout]}: the "
             "fifth value of a box is not a score from 0 to 1. Is it transposed, or are they logits?"
         )
-    _check_pixels(rows, layout)
+    check_pixels(rows, layout)
     if layout == "nms-free":
         _check_chosen_boxes(rows)
-        return Proposals(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), layout)
+        return Proposals(rows[:, :4], rows[:, 4], rows[:, 5].astype(int), layout, rows[:, :0])
 
     by_class = rows[:, first_class:][:, :class_count]
     scores = by_class.max(axis=1) if layout == "anchor-free" else rows[:, 4]
     _check_class_scores(rows[:, first_class:], class_count, layout)
     _check_centres(rows[:, :4])
-    return Proposals(rows[:, :4], scores, by_class, layout)
+    return Proposals(rows[:, :4], scores, by_class, layout, rows[:, :0])
 
 
 def _table(output: np.ndarray) -> np.ndarray:
@@ -85,11 +85,11 @@ def _table(output: np.ndarray) -> np.ndarray:
         raise InputError("Pass one of the model's outputs, such as model(x)[0], not all of them.")
     table = np.asarray(output, np.float32)
     one_vector = table.ndim != 3 and table.squeeze().ndim < 2 and table.size > 0
-    one_box = table.shape == (1, 6) and _are_whole(table[:, 5])
+    one_box = table.shape == (1, 6) and are_whole(table[:, 5])
     if one_vector and not one_box:
         raise InputError(
             f"An output of shape {table.shape} holds no boxes. If the model is a classifier, "
-            "its class is model(x)[0].argmax()."
+            "its class is model(x)[0].argmax(); for Detector, give its card task='classify'."
         )
     if table.ndim > 3:
         raise InputError(
@@ -107,10 +107,10 @@ def _table(output: np.ndarray) -> np.ndarray:
 def _guess(table: np.ndarray, class_count: int | None) -> str:
     height, width = table.shape
     # Zeros pass for scores, but a short list of boxes that is padded with zeros is no grid.
-    down = height > 4 and _are_scores(table[4]) and (width >= _CELLS or table[4:].any())
-    across = width > 5 and _are_scores(table[:, 4])
+    down = height > 4 and are_scores(table[4]) and (width >= _CELLS or table[4:].any())
+    across = width > 5 and are_scores(table[:, 4])
     if down and across:
-        down = table[4:].any() and _are_scores(table[4:]) and not table[:, 4].any()
+        down = table[4:].any() and are_scores(table[4:]) and not table[:, 4].any()
 
     if down and not _is_transposed_list(table) and not _is_transposed_objectness(table):
         return "anchor-free"
@@ -121,9 +121,9 @@ def _guess(table: np.ndarray, class_count: int | None) -> str:
             "No four coordinates are followed by a score from 0 to 1. The scores may be logits, "
             "which need a sigmoid, or lie in another output; or the model is no detector."
         )
-    elif _is_ranked(table) and (width < 8 or not _are_scores(table[:, 5:])):
+    elif _is_ranked(table) and (width < 8 or not are_scores(table[:, 5:])):
         return "nms-free"
-    elif width == 6 and _are_whole(table[:, 5]) and np.any(table[table[:, 4] > _SURE, 5] != 1):
+    elif width == 6 and are_whole(table[:, 5]) and np.any(table[table[:, 4] > _SURE, 5] != 1):
         cause = "Its last column may hold class indices, but the rows are not sorted by score."
     elif class_count == width - 5 or not _lacks_objectness(table):
         return "objectness"
@@ -137,7 +137,7 @@ def _guess(table: np.ndarray, class_count: int | None) -> str:
 
 def _is_ranked(rows: np.ndarray) -> bool:
     """Whether the rows are sorted by score, and have a class index."""
-    return not np.any(np.diff(rows[:, 4]) > 0) and _are_whole(rows[:, 5])
+    return not np.any(np.diff(rows[:, 4]) > 0) and are_whole(rows[:, 5])
 
 
 def _is_transposed_list(table: np.ndarray) -> bool:
@@ -155,7 +155,7 @@ def _classes_presume_an_object(rows: np.ndarray) -> bool:
     """After an objectness, the classes say what an object would be, even in the background."""
     sample = rows[:: len(rows) // 100 + 1]
     first, best = np.median(sample[:, 4]), np.median(sample[:, 5:].max(axis=1))
-    return bool(best > max(50 * first, 0.02)) and _are_scores(sample[:, 5:])
+    return bool(best > max(50 * first, 0.02)) and are_scores(sample[:, 5:])
 
 
 def _lacks_objectness(rows: np.ndarray) -> bool:
@@ -169,19 +169,19 @@ def _lacks_objectness(rows: np.ndarray) -> bool:
     return max(first.max(), best.max()) > _SURE and (one_a_cell or np.median(best) < 0.01)
 
 
-def _check_pixels(rows: np.ndarray, layout: str) -> None:
+def check_pixels(rows: np.ndarray, layout: str) -> None:
     reach = np.abs(rows[:, :4]).max(axis=1)
-    if _finite(reach.max(initial=0)) == 0:
+    if finite(reach.max(initial=0)) == 0:
         return
     # Shares stay near 1, and offsets and log sizes below the side of a grid's smallest cell.
     least = 2 if layout == "nms-free" else 8
     if max(reach[reach > 0].mean(), reach[rows[:, 4].argmax()]) >= least:
         return
-    if _are_scores(rows[:, :4] / 1.5):
+    if are_scores(rows[:, :4] / 1.5):
         raise InputError(
             "The output's boxes are not in pixels: they seem to be shares of the input's size, as "
-            "in RT-DETR and TFLite exports. Multiply them by its width and height. RT-DETR's are "
-            "a centre and a size, which you must then turn into corners."
+            "in RT-DETR and TFLite exports. For RT-DETR, give Detector layout='detr' and a spec "
+            "with stretch=True. Otherwise multiply them by the input's width and height."
         )
     raise InputError(
         "The output's boxes are not in pixels: they seem to be offsets from a grid, as from a "
@@ -193,8 +193,8 @@ def _check_chosen_boxes(rows: np.ndarray) -> None:
     scored, sure = rows[rows[:, 4] > 0], rows[rows[:, 4] > _SURE]
     if rows.shape[1] == 7 and len(scored):
         raise InputError(f"{_ROTATED}, or drop that value if it is no angle.")
-    _finite(rows[:, 5].max(initial=0))  # refuses NaN and infinity
-    if not _are_whole(rows[:, 5]) or np.any(scored[:, 5] < 0):
+    finite(rows[:, 5].max(initial=0))  # refuses NaN and infinity
+    if not are_whole(rows[:, 5]) or np.any(scored[:, 5] < 0):
         raise InputError(
             "The output does not fit layout='nms-free': the sixth value of a box is not a class "
             "index. For classic YOLOv5, pass layout='objectness'."
@@ -212,8 +212,8 @@ def _check_class_scores(values: np.ndarray, class_count: int | None, layout: str
     may_be_rotated = layout == "anchor-free" and values.shape[1] > 1
     if may_be_rotated and class_count == values.shape[1] - 1:
         raise InputError(f"{_ROTATED}, or drop that value if it is no angle.")
-    if not _are_scores(by_class):
-        if may_be_rotated and _are_scores(values[:, :-1]) and np.abs(values[:, -1]).max() < 7:
+    if not are_scores(by_class):
+        if may_be_rotated and are_scores(values[:, :-1]) and np.abs(values[:, -1]).max() < 7:
             raise InputError(f"{_ROTATED}.")
         raise InputError(
             "The output has class scores outside the range from 0 to 1. For a segmentation or "
@@ -242,12 +242,12 @@ def _inside_out(rows: np.ndarray) -> np.ndarray:
     return (rows[:, 2] < rows[:, 0]) | (rows[:, 3] < rows[:, 1])
 
 
-def _are_scores(values: np.ndarray) -> bool:
-    low, high = _finite(values.min(initial=0)), _finite(values.max(initial=0))
+def are_scores(values: np.ndarray) -> bool:
+    low, high = finite(values.min(initial=0)), finite(values.max(initial=0))
     return low >= -_SLACK and high <= 1 + _SLACK
 
 
-def _finite(extreme: float) -> float:
+def finite(extreme: float) -> float:
     """The least or greatest of many values is NaN if any of them is, which saves a sweep."""
     if not np.isfinite(extreme):
         raise InputError(
@@ -257,5 +257,5 @@ def _finite(extreme: float) -> float:
     return float(extreme)
 
 
-def _are_whole(values: np.ndarray) -> bool:
+def are_whole(values: np.ndarray) -> bool:
     return bool(np.all(values == np.rint(values)))

@@ -4,6 +4,7 @@ import cv2
 import numpy as np
 
 from d2py.vision.boxes import Detections
+from d2py.vision.rotated import rotated_survivors
 
 # Up to these sizes, comparing every pair of boxes costs less than dividing the work.
 _FEW_BOXES = 512
@@ -19,12 +20,20 @@ def suppress(found: Detections, iou: float = 0.7, limit: int | None = None) -> D
     Taught in :doc:`/doc/yolo/detection`.
     """
     found = found[found.scores > 0].best(len(found))
-    if not found:
-        return found
-    boxes = found.boxes.astype(np.float64)
+    limit = len(found) if limit is None else limit
+    if found.rotated is not None:
+        return found[rotated_survivors(found.rotated, found.classes, iou, limit)]
+    return found[survivors(found.boxes, found.classes, iou, limit)]
+
+
+def survivors(boxes: np.ndarray, classes: np.ndarray, iou: float, limit: int) -> np.ndarray:
+    """The indices of the boxes that `suppress` keeps, of boxes that are sorted best first."""
+    if not len(boxes):
+        return np.zeros(0, np.intp)
+    apart = boxes.astype(np.float64)
     # Moved apart, boxes of different classes never overlap, so that one pass serves all classes.
-    boxes[:, ::2] += found.classes[:, None] * (float(np.ptp(found.boxes)) + 1)
-    return found[_survivors(boxes, iou, len(found) if limit is None else limit)]
+    apart[:, ::2] += classes[:, None] * (float(np.ptp(boxes)) + 1)
+    return _survivors(apart, iou, limit)
 
 
 def _survivors(boxes: np.ndarray, iou: float, limit: int) -> np.ndarray:

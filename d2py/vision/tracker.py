@@ -6,7 +6,7 @@ import numpy as np
 from d2py.data import Photo, read_photo
 from d2py.errors import InputError
 from d2py.vision.boxes import box_iou
-from d2py.vision.yolo import Network
+from d2py.vision.detector import Network
 
 TEMPLATE_SIDE, SEARCH_SIDE, STRIDE = 127, 255, 16
 # The values that NanoTrack's authors publish for version 3 of their model.
