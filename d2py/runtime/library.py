@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import mmap
 import re
 import shutil
 from pathlib import Path
@@ -76,6 +77,19 @@ def open_library(library: Path) -> tvm_ffi.Module:
             "The system refused the model's code. It must be built for this operating system, "
             f"and TMPDIR must be a folder that allows execution. {error}"
         ) from error
+
+
+def page_out_weights(executable: tvm_ffi.Module) -> None:
+    """Lets go of a loaded library's weights. A later call would read them from its file again.
+
+    Unloading does the same, but the library that brought the launcher is never unloaded.
+    """
+    if executable.implements_function(WEIGHTS, query_imports=True):
+        weights = executable.get_function(WEIGHTS, query_imports=True)()
+        skipped = -weights.data_ptr() % mmap.PAGESIZE  # only whole pages, with nothing else in them
+        size = max(weights.shape[0] - skipped, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+        start = ctypes.c_void_p(weights.data_ptr() + skipped)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 def _install_launcher(library: Path) -> None:

@@ -16,7 +16,7 @@ from d2py.errors import InputError, UnsupportedError
 from d2py.runtime import team
 from d2py.runtime.container import checksum_of, seal, unseal
 from d2py.runtime.host import CPU, host_cpu
-from d2py.runtime.library import Code, link, open_library
+from d2py.runtime.library import Code, link, open_library, page_out_weights
 from d2py.runtime.native import (
     TVM_VERSION,
     release_unused_memory,
@@ -237,6 +237,8 @@ class Model:
 def _release(attributes: dict[str, Any]) -> None:
     if origin := attributes["_origin"]:
         origin[0].close()
+    if isinstance(attributes["_code"], tvm_ffi.Module):
+        page_out_weights(attributes["_code"])
     attributes.clear()
     release_unused_memory()
 

@@ -268,7 +268,7 @@ def test_a_model_that_calls_python_is_not_saved(tmp_path, from_a_kernel):
 def test_weights_are_mapped_and_never_copied_and_memory_is_given_back(tmp_path):
     x, w = np.ones((1, 1024), "float32"), np.ones((1024, 2048), "float32")  # 8 MiB
 
-    def body(x):  # with 16 MiB between its kernels
+    def body(x):  # with 32 MiB between its kernels
         row = op.matmul(x, const(w))
         return op.sum(op.nn.softmax(op.permute_dims(row) * row), 0)
 
@@ -288,7 +288,7 @@ def test_weights_are_mapped_and_never_copied_and_memory_is_given_back(tmp_path):
         print([copied, running, megabytes("VmHWM:") - start, megabytes() - start])
     """
     copied, running, peak, dropped = in_new_process(program, tmp_path / "model.so")
-    assert copied < 3 and 24 < running <= peak < 32 and dropped < 4
+    assert copied < 3 and 38 < running and peak < running + 3 and dropped < 4
 
 
 def test_a_tilde_means_the_home_folder_to_save_and_load(model, tmp_path, monkeypatch):

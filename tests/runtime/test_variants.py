@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 import sys
@@ -71,7 +72,8 @@ print(model.target)
 """
     np.save(array := tmp_path / "x.npy", INPUTS[1])
     command = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable, "-c", program, file, array]
-    assert subprocess.check_output(command, text=True).strip() == "generic"
+    plain_blas = os.environ | {"OPENBLAS_CORETYPE": "Nehalem"}
+    assert subprocess.check_output(command, text=True, env=plain_blas).strip() == "generic"
     assert_close(np.load(array), expected(INPUTS[1]))
 
 
