@@ -11,7 +11,7 @@ from d2py.cpu.kernels.rows import row_axes
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands, shape_of
 from d2py.graph.operators import Kind, is_elementwise, row_of
 from d2py.graph.pairs import BYTES, bits_of
-from d2py.graph.patterns import channel_axis
+from d2py.graph.patterns import channel_axis, is_depthwise
 from d2py.graph.windows import window_of
 from d2py.lower.fusion import Role
 from d2py.lower.integer import layer_data
@@ -32,25 +32,31 @@ def role_of(
         return generic
     if kind == Kind.VIEW and len(tensors) == 1:
         return Role("move", tensors)
-    if is_elementwise(call):
+    if is_elementwise(call) or (isa.bf16 and _converts_bf16(call)):
         return Role("pointwise", tensors)
     if op in ("nn.conv2d", "matmul") and min(len(shape_of(t)) for t in tensors) >= 2:
         data, weights = layer_data(call, flow)[0], call.args[1]
         types = dtype_of(data), dtype_of(weights), dtype_of(call)
         integer = types[0] in BYTES and types[1:] == ("int8", "int32") and is_constant(weights)
-        if not integer and set(types) != {"float32"}:
+        half = isa.bf16 and types[::2] == ("bfloat16", "float32") and is_constant(weights)
+        half = half and types[1] == ("float32" if is_depthwise(call) else "bfloat16")
+        if not integer and not half and set(types) != {"float32"}:
             return generic
         if op == "matmul":
             return Role("matmul", [data, weights])
         if channel_axis(call) == 1:
             return _convolution_role(call, flow, isa, without)
     if op == "nn.max_pool2d" and call.attrs.layout == call.attrs.out_layout == "NCHW":
-        return (
-            Role("window", tensors, NO_HALO) if dtype_of(call) in ("float32", *BYTES) else generic
-        )
+        has_kernel = dtype_of(call) in ("float32", "bfloat16", *BYTES)
+        return Role("window", tensors, NO_HALO) if has_kernel else generic
     if kind in (Kind.REDUCTION, Kind.NORMALIZATION) and dtype_of(call) == "float32":
         return Role("rows", tensors, widens=True) if shape_of(call.args[0]) else generic
     return generic
+
+
+def _converts_bf16(call: relax.Expr) -> bool:
+    types = {dtype_of(x) for x in (call, *operands(call))}
+    return op_name(call) == "astype" and types == {"bfloat16", "float32"}
 
 
 def _convolution_role(
@@ -58,7 +64,7 @@ def _convolution_role(
 ) -> Role:
     """The depthwise and the seven-bit kernel mask the image's border, and so need no halo."""
     (data, zero), weights = layer_data(call, flow), call.args[1]
-    if 1 < call.attrs.groups == shape_of(call)[1] == shape_of(call.args[0])[1]:
+    if is_depthwise(call):
         return Role("window", [data, weights], NO_HALO)
     if "winograd" not in without:
         if winograd.pays_off(call, isa):

@@ -55,20 +55,22 @@ def generate(
 
 
 def _is_rough(group: Group) -> bool:
-    """Whether a kernel may use fast approximations, because its result is rounded to 8 bits.
+    """Whether a kernel may use fast approximations, because its result is rounded anyway.
 
-    Only after an integer layer: a float layer's result may be asked to round exactly.
+    To 8 bits, only after an integer layer: a float layer's result may be asked to round exactly.
     """
     if group.role.family == "generic":
         return False
+    if dtype_of(group.result) == "bfloat16":
+        return group.anchor is not None and dtype_of(group.role.reads[0]) == "bfloat16"
     return dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"
 
 
 def _dense(s: Schedule, group: Group, call: relax.Call) -> None:
     image, weights = s.view(group.role.reads[0]), _weights(s, group, call)
     geometry = window_of(call)
-    if image.is_integer or any(geometry.padding) or image.size > SMALL_IMAGE:
-        image = s.arranged(group, image, CHANNELS_LAST, geometry.padding, image.is_integer)
+    if image.is_narrow or any(geometry.padding) or image.size > SMALL_IMAGE:
+        image = s.arranged(group, image, CHANNELS_LAST, geometry.padding, image.is_narrow)
     epilogue = s.epilogue(group, CHANNELS_LAST)
     with s.kernel(group, "conv", image, weights, epilogue) as k:
         dense.convolution(k, image, weights, layer_data(call, s.flow)[1], geometry, epilogue)
@@ -107,7 +109,7 @@ def _matmul(s: Schedule, group: Group, call: relax.Call) -> None:
     left, right = map(s.view, group.role.reads)
     order = list(range(len(shape_of(call))))
     # Vectors run along the right operand's columns. (AB)' = B'A' offers the left one's rows.
-    if left.is_integer:
+    if left.is_narrow:
         left = s.arranged(group, left, range(len(left.shape)), in_arena=True)
     elif _packing_cost(_transposed(left)) < _packing_cost(right):
         left, right = _transposed(right), _transposed(left)

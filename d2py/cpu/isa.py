@@ -30,6 +30,7 @@ class InstructionSet:
     dot_registers: int = 1  # how many registers each operand of `dot` fills
     dot_pixels: str = "uint8"  # its weights are always int8
     pairs: Pairs | None = None  # where 16-bit products cost no more than 8-bit ones
+    bf16: bool = False  # whether it has the instructions of `d2py.cpu.bf16`
     triple: str = ""
 
     @property
@@ -60,11 +61,13 @@ _VNNI256 = instruction("llvm.x86.avx512.vpdpbusd.256")
 _MADD512 = x86_pairs("llvm.x86.avx512.pmaddw.d.512")
 _MADD256 = x86_pairs("llvm.x86.avx2.pmadd.wd")
 _SDOT = instruction("llvm.aarch64.neon.sdot")
+_BF16 = (*_AVX512, "avx512vnni", "avx512bf16")
 
 #: Best first.
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
+        InstructionSet("avx512-bf16", "x86_64", _BF16, 16, 32, _VNNI512, bf16=True),
         InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 32, widening(_MADD512), 2, pairs=_MADD512),
         InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256),
@@ -87,11 +90,12 @@ _SYSTEMS = {
 Target: TypeAlias = str | InstructionSet | dict[str, Any] | tvm.target.Target | None
 
 
-def instruction_set(target: Target = None) -> InstructionSet:
+def instruction_set(target: Target = None, bf16: bool = False) -> InstructionSet:
     """The row for a name from the table, the best row for an LLVM target, or for this CPU.
 
     Arm's names stand for boards, and so for Linux, even on Apple silicon. A row of the table
-    itself is built for this machine's system, if it has the row's architecture.
+    itself is built for this machine's system, if it has the row's architecture. A row with bf16
+    instructions is the best only for code that uses them, which `bf16` says.
 
     Taught in :doc:`/doc/kernels/network`.
     """
@@ -99,6 +103,7 @@ def instruction_set(target: Target = None) -> InstructionSet:
         return target
     host = host_cpu()
     triple = str(llvm_get_system_triple())
+    useful = [row for row in INSTRUCTION_SETS.values() if bf16 or not row.bf16]
     name = target.name if isinstance(target, InstructionSet) else target
     if isinstance(name, str) and name in INSTRUCTION_SETS:
         rows = [INSTRUCTION_SETS[name]]
@@ -107,7 +112,7 @@ def instruction_set(target: Target = None) -> InstructionSet:
         if other_architecture or (board and _system(triple) != "linux"):
             triple = f"{rows[0].architecture}-linux-gnu"
     elif target is None:
-        rows = [row for row in INSTRUCTION_SETS.values() if not host.lacks(row.cpu)]
+        rows = [row for row in useful if not host.lacks(row.cpu)]
     else:
         if isinstance(target, dict) and target.get("kind") == "llvm":
             target = {"mtriple": triple, **target}
@@ -115,7 +120,7 @@ def instruction_set(target: Target = None) -> InstructionSet:
         triple = str(llvm.attrs.get("mtriple", triple))
         rows = [
             row
-            for row in INSTRUCTION_SETS.values()
+            for row in useful
             if row.architecture == _architecture(triple)
             and llvm_cpu_has_features(list(row.features), llvm)
         ]

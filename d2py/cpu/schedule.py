@@ -25,6 +25,8 @@ from d2py.lower.fusion import Group
 from d2py.lower.placement import Placement
 from d2py.lower.views import NO_HALO, Halo, Storage, View
 
+SUFFIXES = {**dict.fromkeys(BYTES, "_int8"), "bfloat16": "_bf16"}  # of a kernel, by what it reads
+
 
 @dataclass
 class Step:
@@ -122,7 +124,7 @@ class Schedule:
         views = [v for of in touched for v in (of.views if isinstance(of, Formula) else [of])]
         size = sum(view.size * view.storage.itemsize for view in views)
         work, operators = sum(map(multiply_adds, calls)), tuple(map(op_name, calls))
-        if work and views[0].dtype in BYTES:
-            name += "_int8"
+        if work:
+            name += SUFFIXES.get(views[0].dtype, "")
         storages = list(kernel.params)
         self.steps.append(Step(layer, name, operators, work, size, storages, kernel.finish()))

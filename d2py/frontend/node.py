@@ -9,12 +9,11 @@ import onnx
 from tvm import relax
 
 from d2py.errors import UnsupportedError
-from d2py.graph.ir import const, shape_of
+from d2py.graph.ir import HALVES, const, shape_of
 
 # Known at import, known at run time, or a sequence of those.
 Value: TypeAlias = np.ndarray | relax.Expr | list
 Converter = Callable[["Node"], Any]  # returns a Value, or a tuple with one for each output
-HALVES = ("float16", "bfloat16")
 DTYPES = {"bool", "float32", "float64", "int8", "int16", "int32", "int64"}
 DTYPES |= {"uint8", "uint16", "uint32", "uint64"}
 

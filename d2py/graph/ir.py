@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
 import tvm
 from tvm import relax
 
+HALVES = ("bfloat16", "float16")
 MAX_ELEMENTS = 2**30  # in one tensor: tables of offsets are 32-bit, and padding adds to them
 
 
@@ -36,7 +37,8 @@ def is_constant(expr: relax.Expr) -> bool:
 
 def array_of(constant: relax.Expr) -> np.ndarray:
     """A constant's data, as a read-only view."""
-    array = np.from_dlpack(constant.value)
+    is_numpys = dtype_of(constant) != "bfloat16"  # NumPy takes only its own types without a copy
+    array = np.from_dlpack(constant.value) if is_numpys else constant.value.numpy()
     array.flags.writeable = False
     return array
 
@@ -110,6 +112,11 @@ class Dataflow:
         """The expression bound to `expr`; a parameter or a constant stands for itself."""
         return self.values.get(expr, expr)
 
+    def data(self, var: relax.Var) -> list[relax.Var]:
+        """The operands of a line that are not constant."""
+        value = self.values.get(var)
+        return [] if value is None else [x for x in operands(value) if not is_constant(x)]
+
     def _leaves(self, expr: relax.Expr) -> list[relax.Expr]:
         value = self.value(expr)
         if isinstance(value, relax.Tuple):
@@ -117,6 +124,19 @@ class Dataflow:
         if not value.same_as(expr) and (isinstance(value, relax.Var) or is_constant(value)):
             return self._leaves(value)
         return [expr]
+
+
+def reachable(
+    starts: Iterable[relax.Var], step: Callable[[relax.Var], list[relax.Var]]
+) -> set[relax.Var]:
+    """All that one or more steps lead to from `starts`. A step goes to operands, or to users."""
+    found: set[relax.Var] = set()
+    todo = list(starts)
+    while todo:
+        new = set(step(todo.pop())) - found
+        found |= new
+        todo += new
+    return found
 
 
 def multiply_adds(call: relax.Expr) -> int:

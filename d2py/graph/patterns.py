@@ -4,7 +4,7 @@ import numpy as np
 from tvm import relax
 
 from d2py.graph.ir import Dataflow, Graph, array_of, is_constant, op_name, scalar, shape_of
-from d2py.graph.operators import CONVOLUTIONS
+from d2py.graph.operators import CONVOLUTIONS, only_copies
 
 
 def channel_axis(call: relax.Expr) -> int | None:
@@ -19,6 +19,21 @@ def channel_axis(call: relax.Expr) -> int | None:
         if layouts == ("NC" + space, "NC" + space, kernel + space):
             return 1
     return None
+
+
+def is_depthwise(call: relax.Expr) -> bool:
+    """Whether `call` is a 2-D convolution in which each channel has one filter to itself."""
+    if op_name(call) != "nn.conv2d":
+        return False
+    return bool(1 < call.attrs.groups == shape_of(call)[1] == shape_of(call.args[0])[1])
+
+
+def decodes(layer: relax.Var, flow: Dataflow) -> bool:
+    """Whether a layer weighs probabilities, as YOLO's last does to find a box's edges."""
+    *others, var = flow.data(layer)
+    while only_copies(flow.value(var)):
+        var = flow.data(var)[0]
+    return not others and op_name(flow.value(var)) == "nn.softmax"
 
 
 def per_channel(array: np.ndarray, shape: tuple[int, ...], axis: int) -> np.ndarray | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tvm import relax
 
-from d2py.graph.ir import Dataflow, shape_of
+from d2py.graph.ir import HALVES, Dataflow, dtype_of, shape_of
 from d2py.graph.operators import is_selection
 from d2py.lower.integer import is_widening
 from d2py.lower.views import Halo
@@ -88,4 +88,6 @@ def _takes_on_the_fly(call: relax.Expr, role: Role, source: relax.Expr) -> bool:
     """Whether `call`'s kernel can compute the operand `source` as it goes."""
     if role.family != "pointwise":
         return role.widens and is_widening(source)
+    if is_widening(call) and dtype_of(call.args[0]) in HALVES:
+        return False  # a kernel rounds to 16 bits only as it stores
     return is_selection(source) or not is_selection(call)

@@ -13,6 +13,7 @@ from tvm.relax import op
 
 from d2py.graph import pairs
 from d2py.graph.ir import (
+    HALVES,
     Dataflow,
     along,
     array_of,
@@ -167,6 +168,8 @@ def layer_data(call: relax.Call, flow: Dataflow) -> tuple[relax.Expr, np.ndarray
 
 
 def is_widening(call: relax.Expr) -> bool:
-    """Whether each reader had better compute `call` itself than read four times the bytes."""
+    """Whether each reader had better compute `call` itself than read a wider tensor."""
+    if op_name(call) == "astype" and dtype_of(call.args[0]) in HALVES:
+        return dtype_of(call) == "float32"
     widens = op_name(call) in ("dequantize", "astype") and dtype_of(call.args[0]) in BYTES
     return widens and is_elementwise(call)

@@ -88,6 +88,11 @@ class View:
         return bool(np.issubdtype(self.dtype, np.integer))
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether several elements share the 32-bit word that a dot product takes."""
+        return self.storage.itemsize < 4
+
+    @property
     def size(self) -> int:
         """How many different elements it has."""
         return math.prod(n for n, step in zip(self.shape, self.strides, strict=True) if step)

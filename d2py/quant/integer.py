@@ -23,6 +23,7 @@ from d2py.graph.ir import (
     is_constant,
     op_name,
     operands,
+    reachable,
     shape_of,
     with_operands,
 )
@@ -36,7 +37,6 @@ from d2py.graph.scales import as_affine
 from d2py.graph.windows import window_of
 from d2py.quant.masks import masked_tensors
 from d2py.quant.options import Options, QuantizationWarning
-from d2py.quant.plan import reachable
 
 # A smooth activation's gate is looked up in a table: its step, its steps from 0, and what 1 is.
 TABLE_STEP, TABLE_REACH, TABLE_ONE = 1 / 64, 640, 2**14

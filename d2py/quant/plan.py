@@ -1,7 +1,7 @@
 """Step one: which layers run in int8, and which tensors are stored in 8 bits."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
@@ -13,10 +13,10 @@ from tvm import relax
 from d2py.errors import InputError
 from d2py.graph import optimize
 from d2py.graph.checks import check_module
-from d2py.graph.ir import Dataflow, dtype_of, is_constant, op_name, operands, shape_of
+from d2py.graph.ir import Dataflow, dtype_of, is_constant, op_name, operands, reachable, shape_of
 from d2py.graph.names import input_names, layer_name, layer_names
 from d2py.graph.operators import Kind, only_copies, row_of
-from d2py.graph.patterns import bias_after, channel_axis
+from d2py.graph.patterns import bias_after, channel_axis, decodes
 from d2py.graph.regions import inline_regions
 from d2py.graph.sampling import split_sizes
 from d2py.quant import masks
@@ -26,19 +26,6 @@ from d2py.quant.options import Options
 # LSTM, would outweigh the one in float.
 MOST_COPIES = 4
 RESCALING = ("nn.conv2d", "matmul", "mean")  # these can take over a scale for each channel
-
-
-def reachable(
-    starts: Iterable[relax.Var], step: Callable[[relax.Var], list[relax.Var]]
-) -> set[relax.Var]:
-    """All that one or more steps lead to from `starts`. A step goes to operands, or to users."""
-    found: set[relax.Var] = set()
-    todo = list(starts)
-    while todo:
-        new = set(step(todo.pop())) - found
-        found |= new
-        todo += new
-    return found
 
 
 class Plan:
@@ -68,11 +55,12 @@ class Plan:
         """`keep` holds further layers and tensors to leave in float, with a reason for each."""
         self.mod, self.options, self.policy = mod, options, options.policy
         self.flow = flow = Dataflow(mod["main"])
+        self.data = flow.data
         self.keep = {**dict.fromkeys(masks.masked_tensors(flow), masks.REASON), **(keep or {})}
         self.order = [*mod["main"].params, *flow.values]
         layers = [v for v, x in flow.values.items() if row_of(x).kind == Kind.LAYER]
         self._readers = Counter(flow.value(layer).args[1] for layer in layers)
-        decoding = {layer for layer in layers if self._decodes(layer)}
+        decoding = {layer for layer in layers if decodes(layer, flow)}
         skipped = self._skipped(layers)
         reasons = {layer: self._why_float(layer, skipped, decoding) for layer in layers}
         self.layers = {layer: reason or "" for layer, reason in reasons.items()}
@@ -110,11 +98,6 @@ class Plan:
         """The source's name for the input or the layer behind `var`."""
         inputs = dict(zip(self.mod["main"].params, input_names(self.mod)))
         return inputs.get(var) or layer_name(self.flow.value(var)) or str(var.name)
-
-    def data(self, var: relax.Var) -> list[relax.Var]:
-        """The operands of a line that are not constant."""
-        value = self.flow.values.get(var)
-        return [] if value is None else [x for x in operands(value) if not is_constant(x)]
 
     def read_by(self, layers: Iterable[relax.Var]) -> set[relax.Var]:
         """The tensors whose integers these layers take as their input."""
@@ -200,13 +183,6 @@ class Plan:
             return "decodes boxes from a softmax"
         causes = {layer, *self.roots(call.args[0])}
         return next((reason for var, reason in self.keep.items() if var in causes), None)
-
-    def _decodes(self, layer: relax.Var) -> bool:
-        """Whether a layer weighs probabilities, as YOLO's last does to find a box's edges."""
-        *others, var = self.data(layer)
-        while only_copies(self.flow.value(var)):
-            var = self.data(var)[0]
-        return not others and self.op(var) == "nn.softmax"
 
     def _outputs(self) -> list[relax.Var]:
         """The least noise reorders a ranking's near ties, so nothing after one can be compared."""

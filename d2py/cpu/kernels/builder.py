@@ -9,6 +9,7 @@ from tvm import tirx
 from tvm.ir import PointerType, PrimType
 from tvm.tirx import Expr
 
+from d2py.cpu import bf16
 from d2py.cpu.isa import InstructionSet
 from d2py.lower.views import Storage, View
 
@@ -30,6 +31,8 @@ def element_of(value: Expr) -> str:
 
 
 def vector_type(element: str, lanes: int) -> str:
+    """A register's type. bfloat16 is only a way to store a float32: see `read` and `write`."""
+    element = element.replace("bfloat16", "float32")
     return element if lanes == 1 else f"{element}x{lanes}"
 
 
@@ -44,7 +47,7 @@ def like(vector: Expr, number: float) -> Expr:
 
 
 def cast(value: Expr, element: str) -> Expr:
-    if element == element_of(value):
+    if vector_type(element, 1) == element_of(value):
         return value
     if element_of(value) == "bool":  # TVM's simplifier fails on a cast of a vector of conditions
         one, zero = (splat(tirx.const(number, element), lanes_of(value)) for number in (1, 0))
@@ -83,6 +86,10 @@ def tiles(extent: int, size: int) -> int:
     return -(-extent // size)
 
 
+def _stored_as(dtype: str) -> str:
+    return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
+
+
 class Kernel:
     """A TIR function being written. It takes the arena and the block of weights, and then each
     storage that it touches: as an offset into one of those two, or as a tensor."""
@@ -95,12 +102,15 @@ class Kernel:
             for name in ("arena", "weights")
         )
         self._flat: dict[Storage, tirx.Buffer] = {}
+        self._bf16_bits: dict[Expr, Expr] = {}  # what each widened value was read as
         self._in_task = False
         self._declarations: list[tirx.Stmt] = []
         self._blocks: list[list[tirx.Stmt]] = [[]]
 
     def finish(self) -> tirx.PrimFunc:
         body = tirx.stmt_seq(*self._declarations, *self._blocks[0])
+        if self.isa.bf16:
+            body = bf16.with_shims(body)
         params = [self._arena, self._weights, *self.params.values()]
         return tirx.PrimFunc(params, body).with_attr(SCHEDULED, True)
 
@@ -137,7 +147,7 @@ class Kernel:
     def scratch(self, shape: tuple[int, ...], dtype: str) -> View:
         """A tensor that belongs to one task."""
         storage = Storage(shape, dtype)
-        self._flat[storage] = self._on_the_stack(math.prod(shape), dtype, "scratch")
+        self._flat[storage] = self._on_the_stack(math.prod(shape), _stored_as(dtype), "scratch")
         return View.whole(storage)
 
     def _on_the_stack(self, count: int, dtype: str, name: str) -> tirx.Buffer:
@@ -204,12 +214,26 @@ class Kernel:
         """A vector of `lanes` elements, `stride` apart. A vector of addresses gathers."""
         if lanes > 1 and stride:
             address = tirx.Ramp(address, stride, lanes)
-        value = cast(tirx.BufferLoad(self._buffer(view.storage), [address]), view.dtype)
+        stored = tirx.BufferLoad(self._buffer(view.storage), [address])
+        if view.dtype == "bfloat16":
+            value = bf16.widened(stored)
+            self._bf16_bits[value] = stored
+        else:
+            value = cast(stored, view.dtype)
         return value if stride else splat(value, lanes)
+
+    def word(self, view: View, address: Index) -> Expr:
+        """The 32 bits that begin at an element of a narrow type."""
+        elements = tirx.Ramp(address, 1, 4 // view.storage.itemsize)
+        return tirx.reinterpret("int32", tirx.BufferLoad(self._buffer(view.storage), [elements]))
 
     def write(self, view: View, address: Index, value: Expr, stride: int = 1) -> None:
         buffer, lanes = self._buffer(view.storage), lanes_of(value)
         address = address if lanes == 1 else tirx.Ramp(address, stride, lanes)
+        if view.dtype == "bfloat16" and value in self._bf16_bits:  # a plain copy
+            value = self._bf16_bits[value]
+        elif view.dtype == "bfloat16":
+            value = bf16.rounded(self.let(cast(value, "float32")), self.isa.bf16)
         self.emit(tirx.BufferStore(buffer, cast(value, str(buffer.dtype)), [address]))
 
     def load(self, view: View, index: Sequence[Index], lanes: int = 1) -> Expr:
@@ -228,7 +252,7 @@ class Kernel:
     def _buffer(self, storage: Storage) -> tirx.Buffer:
         if storage not in self._flat:
             name = f"{'x' if storage.data is None else 'w'}{len(self.params)}"
-            element = storage.dtype.replace("bool", "uint8")
+            element = _stored_as(storage.dtype)
             # A caller's array is aligned to its elements and no further.
             common = {"data_alignment": storage.itemsize, "layout": None}
             if storage.in_arena or storage.data is not None:

@@ -1,4 +1,4 @@
-"""Convolution, grouped convolution and matmul, in fp32 and int8: one register-tiled kernel.
+"""Convolution, grouped convolution and matmul, in any precision: one register-tiled kernel.
 
 All of them are `out[..., n] = sum(data[..., taps] * weights[..., taps, n])`. A convolution's
 sliding window is only a view of its input, whose strides overlap.
@@ -74,8 +74,8 @@ def _arranged(
     *more, rows, columns = [1, *merged([data, *epilogue.views], range(fixed, rank))]
     pixels = (*epilogue.shape[:fixed], *more[1:], rows, columns)
     shape = (*pixels, *merged([data, weights], range(rank, len(data.shape))))
-    if data.is_integer and not data.reshape(shape).is_contiguous(-1):
-        shape += (1,)  # no four taps are neighbours, so each fills a word alone
+    if data.is_narrow and not data.reshape(shape).is_contiguous(-1):
+        shape += (1,)  # no two taps are neighbours, so each fills a word alone
     return (
         data.reshape(shape),
         weights.reshape((*shape, channels)),

@@ -13,6 +13,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr, ForKind
 
+from d2py.cpu import bf16
 from d2py.cpu.kernels import tiling
 from d2py.cpu.kernels.builder import (
     Index,
@@ -29,7 +30,7 @@ from d2py.cpu.kernels.builder import (
 from d2py.cpu.kernels.formula import Formula
 from d2py.lower.views import View
 
-WORD = 4  # bytes that one step takes from each pixel: a float, or several integers
+WORD = 4  # bytes that one step takes from each pixel: a float32, or several narrower numbers
 LONG_SUM, RUN = 2048, 256  # taps: a float sum that is longer is added up in runs
 
 
@@ -92,14 +93,18 @@ class Product:
                 first = [at.block, *at.outer, at.top, at.left, v * k.isa.lanes]
                 start = k.load(self.first, first, k.isa.lanes)
             k.set(sums, slot, start)
-        if self.data.is_integer or math.prod(self.steps) <= LONG_SUM:
+        if self.data.dtype == "bfloat16":
+            self._add_pairs(at, sums)
+        elif self.data.is_integer or math.prod(self.steps) <= LONG_SUM:
             with k.loops(self.steps, "tap") as tap:
                 self._add_products(at, tap, sums)
         else:
             self._add_in_runs(at, sums)
         return sums
 
-    def _add_products(self, at: Corner, tap: Sequence[Index], sums: tirx.Buffer) -> None:
+    def _add_products(
+        self, at: Corner, tap: Sequence[Index], sums: tirx.Buffer, mask: int = -1
+    ) -> None:
         k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
         corner = [*at.outer, at.top, at.left]
         with self.each() as (r, c, v, slot):
@@ -109,7 +114,18 @@ class Product:
             else:
                 w = [k.load(self.weights, [*corner, *tap, self.channel(at, v)], self.lanes)]
             pixel = [*at.outer, at.top + r, at.left + c, *tap]
-            k.set(sums, slot, _multiply_add(k, sums[slot], self.data, pixel, *w))
+            k.set(sums, slot, _multiply_add(k, sums[slot], self.data, pixel, mask, *w))
+
+    def _add_pairs(self, at: Corner, sums: tirx.Buffer) -> None:
+        """An odd tap out shares its word with whatever follows it. That may be a NaN, which a
+        weight of 0 would not cancel, and so it is masked."""
+        k, (pairs, odd) = self.k, divmod(self.data.shape[-1], 2)
+        with k.loops(self.steps[:-1], "tap") as outer:
+            if pairs:
+                with k.loop(pairs, "tap") as pair:
+                    self._add_products(at, [*outer, pair], sums)
+            if odd:
+                self._add_products(at, [*outer, pairs], sums, mask=0xFFFF)
 
     def _add_in_runs(self, at: Corner, sums: tirx.Buffer) -> None:
         """A long float sum would drift. So each run of taps starts from 0, and joins a total."""
@@ -191,13 +207,17 @@ def starting_sums(k: Kernel, data: View, weights: View, zero: np.ndarray, rank: 
     return View.of(first).broadcast((*data.shape[:rank], weights.shape[-1]))
 
 
-def _multiply_add(k: Kernel, total: Expr, data: View, index: list[Index], *weights: Expr) -> Expr:
+def _multiply_add(
+    k: Kernel, total: Expr, data: View, index: list[Index], mask: int, *weights: Expr
+) -> Expr:
     """One step: a pixel's next word times a vector of weights."""
     lanes, count = lanes_of(total), WORD // data.storage.itemsize
-    word = k.read(data, k.address(data, [*index[:-1], index[-1] * count]), count)
-    if not data.is_integer:
-        return splat(word, lanes) * weights[0] + total
-    pixel = splat(tirx.reinterpret("int32", word), lanes)
+    address = k.address(data, [*index[:-1], index[-1] * count])
+    if not data.is_narrow:
+        return splat(k.read(data, address), lanes) * weights[0] + total
+    pixel = splat(k.word(data, address), lanes)
+    if data.dtype == "bfloat16":
+        return bf16.dot(total, pixel & like(pixel, mask), *weights)
     if data.dtype == "int16" and k.isa.pairs:
         halves = (tirx.reinterpret(f"int16x{2 * lanes}", words) for words in (pixel, *weights))
         return total + k.isa.pairs(f"int32x{lanes}", *halves)
@@ -214,6 +234,7 @@ def _packed(weights: View, blocks: int, vectors: int, lanes: int, registers: int
     array = array.take((starts[:, None] + np.arange(lanes)).reshape(blocks, -1), -1, mode="clip")
     array, shape = np.moveaxis(array, -2, 0), [blocks, *weights.shape[:-1]]
     if (count := WORD // array.itemsize) > 1:
+        array = array.view(f"int{8 * array.itemsize}")
         *outer, taps, _ = array.shape
         shape[-1] = tiles(taps, count)
         array = np.pad(array, [(0, 0)] * len(outer) + [(0, -taps % count), (0, 0)])

@@ -58,7 +58,7 @@ def convolution(
     image, epilogue = image.padded(padding).permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
     integer = image.is_integer
-    factor, total = ("int16", "int32") if integer else ("float32", "float32")
+    factor, total = ("int16", "int32") if integer else (image.dtype, "float32")
     transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
     taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
     matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype(factor))

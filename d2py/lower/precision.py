@@ -1,0 +1,124 @@
+"""From float32 to 16 bits, in whichever of the two 16-bit types a target multiplies.
+
+Layers take 16-bit operands and return float32 sums. All other arithmetic stays in float32, between
+casts that fuse into its kernel: the tensors in memory are narrow, and the registers are not.
+Taught in :doc:`/doc/quantization/bf16`.
+"""
+
+import math
+
+import tvm
+from tvm import relax
+
+from d2py.graph.ir import (
+    Dataflow,
+    array_of,
+    const,
+    dtype_of,
+    is_constant,
+    op_name,
+    reachable,
+    shape_of,
+    with_operands,
+)
+from d2py.graph.operators import only_copies
+from d2py.graph.patterns import channel_axis, decodes, is_depthwise
+from d2py.graph.rewrite import Rewriter, rewrite
+from d2py.graph.windows import window_of
+from d2py.lower.integer import is_widening
+
+# A shorter sum has little to gain, and is more often a change of coordinates than a trained layer.
+LEAST_TERMS = 16
+
+
+def to_half(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
+    """A simplified module whose layers multiply in `dtype`, "bfloat16" or "float16".
+
+    Only what leads to such a layer is rounded. So the last layers' results, and all that follows
+    them, such as box decoding, stay in float32. Integer layers stay as they are.
+    """
+    flow = Dataflow(mod["main"])
+    dense = {var for var in flow.values if _is_dense(var, flow)}
+    inner = reachable(dense, flow.data)
+    layers = dense | {var for var in inner if _is_depthwise(flow.value(var))}
+    narrow = _narrow_tensors(flow, layers, inner)
+    halves: dict[relax.Expr, relax.Expr] = {}
+
+    def half(x: relax.Expr, rewriter: Rewriter) -> relax.Expr:
+        """An operand of the old function, in 16 bits."""
+        if isinstance(x, relax.Tuple):
+            return relax.Tuple([half(field, rewriter) for field in x.fields])
+        if is_constant(x):
+            return const(array_of(x), dtype)
+        if x not in halves:  # an input, or a part of a tuple
+            halves[x] = rewriter.emit(relax.op.astype(rewriter.new(x), dtype))
+        return halves[x]
+
+    def widened(x: relax.Expr, rewriter: Rewriter) -> relax.Expr:
+        """Reads the 16-bit tensor if there is one, so that the float32 one need not be stored."""
+        if x in halves and op_name(flow.value(x)) and not is_widening(flow.value(x)):
+            return relax.op.astype(halves[x], "float32")
+        return rewriter.new(x)
+
+    def rule(call: relax.Call, rewriter: Rewriter) -> relax.Expr:
+        var, old = rewriter.var, flow.value(rewriter.var)
+        if var in narrow and only_copies(call):
+            copy = with_operands(call, half(old.args[0], rewriter), *call.args[1:])
+            halves[var] = rewriter.emit(copy)
+            return call  # dead code, unless the model's tail reads it
+        if var in layers:
+            # A depthwise layer's weights are too few to be worth rounding.
+            weights = half(old.args[1], rewriter) if var in dense else old.args[1]
+            call = _summing_in_float32(call, half(old.args[0], rewriter), weights)
+        elif var in inner:
+            call = with_operands(call, *(widened(x, rewriter) for x in old.args))
+        result = rewriter.emit(call)
+        if var in narrow:
+            halves[var] = rewriter.emit(relax.op.astype(result, dtype))
+        return result
+
+    return rewrite(mod, rule)
+
+
+def _has_weights(call: relax.Expr) -> bool:
+    """Whether `call` is a float32 convolution or dense layer, in the form that kernels take."""
+    if op_name(call) not in ("nn.conv2d", "matmul") or channel_axis(call) is None:
+        return False
+    is_float = {dtype_of(x) for x in (call, *call.args)} == {"float32"}
+    return is_float and is_constant(call.args[1]) and all(shape_of(call))
+
+
+def _is_depthwise(call: relax.Expr) -> bool:
+    return _has_weights(call) and is_depthwise(call)
+
+
+def _is_dense(var: relax.Var, flow: Dataflow) -> bool:
+    call = flow.value(var)
+    if not _has_weights(call) or is_depthwise(call):
+        return False
+    shape = shape_of(call.args[1])
+    terms = shape[0] if op_name(call) == "matmul" else math.prod(shape[1:])
+    return terms >= LEAST_TERMS and not decodes(var, flow)
+
+
+def _narrow_tensors(
+    flow: Dataflow, layers: set[relax.Var], inner: set[relax.Var]
+) -> set[relax.Var]:
+    """What the layers read, all that it is copied from, and the other copies of that."""
+
+    def sources(var: relax.Var) -> list[relax.Var]:
+        return flow.data(var) if only_copies(flow.value(var)) else []
+
+    narrow = {data for layer in layers for data in flow.data(layer)}
+    narrow |= reachable(narrow, sources)
+    for var in flow.values:
+        if var in inner and sources(var) and narrow.issuperset(sources(var)):
+            narrow.add(var)
+    return narrow
+
+
+def _summing_in_float32(layer: relax.Call, data: relax.Expr, weights: relax.Expr) -> relax.Call:
+    if op_name(layer) == "matmul":
+        return relax.op.matmul(data, weights, out_dtype="float32")
+    options = {"groups": layer.attrs.groups, **window_of(layer).options()}
+    return relax.op.nn.conv2d(data, weights, out_dtype="float32", **options)
