@@ -40,7 +40,11 @@ def assemble(
     def argument(storage: Storage) -> relax.Expr:
         if storage.data is not None:
             return relax.prim_value(weights.add(storage.data))
-        return relax.prim_value(offsets[storage]) if storage.in_arena else tensor(storage)
+        if storage.in_arena:
+            return relax.prim_value(offsets[storage])
+        if storage.dtype == "bfloat16":  # kernels take its bits: see `d2py.cpu.bf16`
+            return builder.emit(relax.op.memory.view(tensor(storage), dtype="uint16"), "bits")
+        return tensor(storage)
 
     builder.begin_scope(params)
     with Block(builder, dataflow=False) as block:

@@ -20,6 +20,7 @@ from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, dtype_of, shape_of
 from d2py.graph.regions import inline_regions
 from d2py.lower import simplify
+from d2py.lower.precision import to_half
 from d2py.runtime import Model, Signature, TensorSpec
 from d2py.runtime.threads import check_threads
 from d2py.runtime.variants import Variant
@@ -27,6 +28,7 @@ from d2py.utils.cores import default_threads
 
 Names = Collection[str]
 OPTIONAL = ("fusion", "placement", "winograd")
+PRECISIONS = ("fp32", "bf16")
 
 
 def build(
@@ -34,6 +36,7 @@ def build(
     target: Target | Sequence[Target] = None,
     threads: int | None = None,
     without: Names = (),
+    precision: str = "fp32",
 ) -> Model:
     """Compiles a float or quantized module for a CPU, with no tuning run.
 
@@ -42,11 +45,16 @@ def build(
     within the CPU quota. `without` switches off any of "fusion", "placement" and "winograd", to
     measure what they gain. Taught in :doc:`/doc/kernels/network`.
 
+    With `precision="bf16"`, float layers multiply 16-bit numbers on a target that has instructions
+    for that, and stay in fp32 on any other. Taught in :doc:`/doc/quantization/bf16`.
+
     Given a list of modules that differ in their input shapes, the model takes all those shapes.
     Given a list of targets, it runs the best that the CPU has. Taught in
     :doc:`/doc/deploy/variants`.
     """
-    return build_optimized([_optimized(m) for m in _listed(mod)], target, threads, without)
+    return build_optimized(
+        [_optimized(m) for m in _listed(mod)], target, threads, without, precision
+    )
 
 
 def build_optimized(
@@ -54,13 +62,14 @@ def build_optimized(
     target: Target | Sequence[Target] = None,
     threads: int | None = None,
     without: Names = (),
+    precision: str = "fp32",
 ) -> Model:
     """The rest of `build`, for modules that `optimize` has been over."""
-    mods, isas = _listed(mod), instruction_sets(_listed(target))
+    mods, isas = _listed(mod), instruction_sets(_listed(target), precision == "bf16")
     _check_shapes(mods)
     weights, parts, variants = Weights(), [], []
     for index, (isa, source) in enumerate(product(isas, mods)):
-        simple, schedule = _schedule(source, isa, threads, without)
+        simple, schedule = _schedule(source, isa, threads, without, precision)
         kernels, calls = assemble(simple, schedule, weights)
         suffix = f"_v{index}" if index else ""  # TVM's own loaders expect a `main`
         parts.append(compile_module(kernels, isa, suffix))
@@ -71,23 +80,31 @@ def build_optimized(
 
 
 def lower(
-    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+    mod: tvm.IRModule,
+    target: Target = None,
+    threads: int | None = None,
+    without: Names = (),
+    precision: str = "fp32",
 ) -> tvm.IRModule:
     """What `build` compiles: the generated kernels, and a `main` that calls them.
 
     Taught in :doc:`/doc/kernels/network`.
     """
     weights = Weights()
-    kernels, _ = assemble(*_schedule(_optimized(mod), target, threads, without), weights)
+    kernels, _ = assemble(*_schedule(_optimized(mod), target, threads, without, precision), weights)
     return with_weights(kernels, weights.block())
 
 
 def plan(
-    mod: tvm.IRModule, target: Target = None, threads: int | None = None, without: Names = ()
+    mod: tvm.IRModule,
+    target: Target = None,
+    threads: int | None = None,
+    without: Names = (),
+    precision: str = "fp32",
 ) -> list[Step]:
     """The steps that the built model takes, each with its layer, kernel, operators, multiply-adds
     and bytes. Taught in :doc:`/doc/graph/fusion-layout`."""
-    steps = _schedule(_optimized(mod), target, threads, without)[1].steps
+    steps = _schedule(_optimized(mod), target, threads, without, precision)[1].steps
     return [step for step in steps if step.operators or step.kernel != "generic"]
 
 
@@ -97,13 +114,20 @@ def _optimized(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _schedule(
-    mod: tvm.IRModule, target: Target, threads: int | None, without: Names
+    mod: tvm.IRModule, target: Target, threads: int | None, without: Names, precision: str
 ) -> tuple[tvm.IRModule, Schedule]:
-    isa = instruction_set(target)
+    isa = instruction_set(target, precision == "bf16")
     check_threads(threads)
     if not set(without) <= set(OPTIONAL):
         raise InputError(f"`without` is {without!r}. Pass a list of names from {OPTIONAL}.")
+    if precision not in PRECISIONS:
+        raise InputError(
+            f"`precision` is {precision!r}, and a CPU has {PRECISIONS}. For int8, pass the module "
+            "that d2py.quantize returns."
+        )
     mod = simplify(mod)
+    if precision == "bf16" and isa.bf16:
+        mod = to_half(mod, "bfloat16")
     return mod, generate(mod["main"], isa, threads or default_threads(), without)
 
 

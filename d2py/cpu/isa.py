@@ -128,9 +128,9 @@ def instruction_set(target: Target = None, bf16: bool = False) -> InstructionSet
     return replace(row, architecture=_architecture(triple), triple=triple)
 
 
-def instruction_sets(targets: Sequence[Target]) -> list[InstructionSet]:
+def instruction_sets(targets: Sequence[Target], bf16: bool = False) -> list[InstructionSet]:
     """The rows for the targets of one model, each once, from the plainest to the best."""
-    rows = {instruction_set(target) for target in targets}
+    rows = {instruction_set(target, bf16) for target in targets}
     systems = sorted({f"{row.architecture} {row.cpu.system}" for row in rows})
     if len(systems) != 1:
         raise InputError(

@@ -262,7 +262,8 @@ class Kernel:
                 data = tirx.reinterpret(PointerType(PrimType(element), "global"), start)
             else:
                 shape = [tirx.IntImm("int64", size) for size in storage.shape]
-                param = tirx.decl_buffer(shape, storage.dtype, f"{name}_tensor", **common)
+                dtype = storage.dtype.replace("bfloat16", "uint16")
+                param = tirx.decl_buffer(shape, dtype, f"{name}_tensor", **common)
                 data = param.data
             flat = tirx.decl_buffer((math.prod(storage.shape),), element, name, **common)
             self.params[storage], self._flat[storage] = param, flat
