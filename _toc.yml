@@ -50,6 +50,7 @@ chapters:
       - file: doc/yolo/preprocessing
       - file: doc/yolo/anatomy
       - file: doc/yolo/detection
+      - file: doc/yolo/scoring
       - file: doc/yolo/int8
   - file: doc/deploy/index
     sections:

@@ -22,10 +22,11 @@ from benchmarks import peers
 from benchmarks.workloads import SUITES, Samples, Yolo
 from d2py import quant
 from d2py.book import models
-from d2py.book.assets import asset, imagenet_sample
-from d2py.data import InputSpec, read_coco_sample
+from d2py.book.assets import imagenet_sample
+from d2py.book.datasets import coco_yaml
+from d2py.data import InputSpec
 from d2py.utils.file import atomic_write
-from d2py.vision import Detector, mean_average_precision
+from d2py.vision import Detector, evaluate
 
 RESULTS = Path(__file__).parent / "results" / "accuracy.json"
 MODELS = {work.name: work for work in SUITES["book"] if getattr(work, "trained", False)}
@@ -78,8 +79,7 @@ def measure(name: str, quantizers: list[str]) -> dict[str, dict[str, Any]]:
         for quantizer in dict.fromkeys(["fp32", *quantizers]):
             model, row = QUANTIZERS[quantizer](source, work.samples(source))
             if isinstance(work, Yolo):
-                photos = read_coco_sample(asset("coco128_yolo"), "val")
-                row["score"] = mean_average_precision(Detector(model, work.spec, 0.001), photos)
+                row["score"] = evaluate(Detector(model, work.spec), coco_yaml()).scores["boxes"].map
             else:
                 # Every fifth photo belongs to calibration.
                 labelled = imagenet_sample()

@@ -1,8 +1,10 @@
 """From photos to tensors: reading, letterboxing, normalizing, and labelled samples."""
 
 from d2py.data.card import Card
+from d2py.data.dataset import Dataset, read_dataset
 from d2py.data.labelled import (
     BoxedPhoto,
+    Labels,
     read_coco_sample,
     read_imagenet_sample,
     read_track,
@@ -15,12 +17,15 @@ from d2py.data.spec import InputSpec, spread
 __all__ = [
     "BoxedPhoto",
     "Card",
+    "Dataset",
     "InputSpec",
+    "Labels",
     "LetterBox",
     "Photo",
     "Placement",
     "photo_files",
     "read_coco_sample",
+    "read_dataset",
     "read_imagenet_sample",
     "read_photo",
     "read_track",

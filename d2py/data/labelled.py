@@ -1,14 +1,36 @@
 """Photos with their right answers: YOLO boxes, ImageNet classes and VOT tracks."""
 
-import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from d2py.data.label_files import match_labels
+from d2py.data.label_files import match_labels, warn_of_unused
 from d2py.data.photos import FilePath, photo_files, read_photo
 from d2py.errors import InputError
+
+_LINES = {  # what a line of a label file holds, by task
+    "detect": "'class x y width height'",
+    "segment": "'class x1 y1 x2 y2 x3 y3 ...' of a polygon, as the model finds masks",
+    "obb": "'class x1 y1 ... x4 y4' of four corners, as the model finds rotated boxes",
+    "pose": "'class x y width height' and {count} keypoints of {depth} numbers each",
+}
+
+
+class Labels(NamedTuple):
+    """The objects in one photo, or its one class. Coordinates are shares of the photo's size.
+
+    `boxes` are (left, top, right, bottom). `polygons` outline masks or rotated boxes, each as rows
+    of (x, y). `keypoints` has the shape (N, K, 3): x, y, and 1 if the point is marked.
+
+    Taught in :doc:`/doc/yolo/scoring`.
+    """
+
+    classes: np.ndarray
+    boxes: np.ndarray = np.empty((0, 4), np.float32)
+    polygons: Sequence[np.ndarray] = ()
+    keypoints: np.ndarray | None = None
 
 
 class BoxedPhoto(NamedTuple):
@@ -32,14 +54,7 @@ def read_yolo_labels(photos: FilePath, labels: FilePath) -> list[BoxedPhoto]:
     Taught in :doc:`/doc/yolo/detection`.
     """
     files, unused = match_labels(photos, labels)
-    if unused:
-        bare = sum(file is None for file in files.values())
-        warnings.warn(
-            f"No photo in {photos} is named like {unused[0]}. Such label files are left out "
-            f"({len(unused)} in all), and photos without a file ({bare}) count as showing no "
-            "object. Rename or remove these labels.",
-            stacklevel=2,
-        )
+    warn_of_unused(unused, list(files.values()).count(None))
     return [_boxed_photo(path, file) for path, file in files.items()]
 
 
@@ -76,39 +91,87 @@ def read_track(root: FilePath) -> tuple[list[Path], np.ndarray]:
     Taught in :doc:`/doc/frontends/tracker`.
     """
     frames, file = photo_files(Path(root, "imgs")), Path(root, "groundtruth.txt")
-    corners = _read_numbers(file, "x1,y1,x2,y2,x3,y3,x4,y4", ",").reshape(-1, 4, 2)
+    rows = []
+    for number, line in read_lines(file):
+        rows.append(_numbers(line, ","))
+        if len(rows[-1]) != 8:
+            raise InputError(
+                f"{file}, line {number}: expected the numbers 'x1,y1,x2,y2,x3,y3,x4,y4', "
+                f"not {line[:80]!r}."
+            )
+    corners = np.reshape(rows, (-1, 4, 2))
     if len(corners) != len(frames):
         raise InputError(f"{file} has {len(corners)} lines for {len(frames)} frames.")
     return frames, np.hstack([corners.min(axis=1), corners.max(axis=1)])
 
 
-def _boxed_photo(path: Path, file: Path | None) -> BoxedPhoto:
-    rows = _read_numbers(file, "class x y width height") if file else np.empty((0, 5), np.float32)
-    classes, centres, sizes = rows[:, 0], rows[:, 1:3], rows[:, 3:]
-    # Labelling tools round, and so let a box stick out a little.
-    if np.any(classes % 1) or np.any(rows < -0.01) or np.any(rows[:, 1:] > 1.01):
-        raise InputError(
-            f"{file}: classes are whole numbers from 0, and boxes are shares from 0 to 1. "
-            "Divide pixels by the photo's width and height."
-        )
-    height, width, _ = read_photo(path).shape
-    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2]) * ([width, height] * 2)
-    return BoxedPhoto(path, boxes, classes.astype(int))
+def read_labels(
+    file: Path | None, task: str, keypoint_shape: Sequence[int] | None = None
+) -> Labels:
+    """The objects in a YOLO label file. Polygons and keypoints also serve as boxes."""
+    if task not in _LINES:
+        raise InputError(f"A label file's task is one of {list(_LINES)}, not {task!r}.")
+    count, depth = keypoint_shape or (0, 3)
+    classes, boxes, polygons, keypoints = [], [], [], []
+    seen = set()
+    for number, line in read_lines(file) if file else ():
+        where = f"{file}, line {number}"
+        row = _numbers(line)
+        has_keypoints = count > 0 and len(row) == 5 + count * depth
+        is_polygon = len(row) >= 7 and len(row) % 2 == 1 and not has_keypoints
+        fits = {"detect": len(row) == 5 or has_keypoints or is_polygon, "pose": has_keypoints}
+        if not fits.get(task, is_polygon):
+            expected = _LINES[task].format(count=count, depth=depth)
+            raise InputError(f"{where}: expected the numbers {expected}, not {line[:80]!r}.")
+        if row.tobytes() in seen:  # a repeated line is one object, as it is to Ultralytics
+            continue
+        seen.add(row.tobytes())
+
+        centre, size = row[1:3], row[3:5]
+        if is_polygon:
+            polygons.append(corners := row[1:].reshape(-1, 2))
+            size = np.ptp(corners, axis=0)
+            centre = corners.min(axis=0) + size / 2
+        shares = [*centre, *size]
+        if task == "pose":
+            points = row[5:].reshape(count, depth)
+            marked = points[:, 2] != 0 if depth == 3 else points.min(axis=1) >= 0
+            keypoints.append(np.column_stack([points[:, :2], marked]))
+            shares += points[marked, :2].ravel().tolist()
+        # Labelling tools round, and so let a box stick out a little.
+        if row[0] % 1 or not 0 <= row[0] < 2**24 or min(shares) < -0.01 or max(shares) > 1.01:
+            raise InputError(
+                f"{where}: classes are whole numbers from 0, and boxes and points are shares from "
+                "0 to 1. Divide pixels by the photo's width and height."
+            )
+        classes.append(row[0])
+        boxes.append([*(centre - size / 2), *(centre + size / 2)])
+    return Labels(
+        np.array(classes, int),
+        np.array(boxes, np.float32).reshape(-1, 4),
+        polygons if task in ("segment", "obb") else (),
+        np.reshape(keypoints, (-1, count, 3)) if task == "pose" else None,
+    )
 
 
-def _read_numbers(file: Path, columns: str, separator: str | None = None) -> np.ndarray:
-    """The table in a text file whose lines read like `columns`."""
+def read_lines(file: Path) -> list[tuple[int, str]]:
+    """The lines of a text file that are not blank, each with its number."""
     try:
         lines = file.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {file} as UTF-8 text: {error}.") from error
-    width, rows = len(columns.split(separator)), []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            try:
-                rows.append(np.asarray_chkfinite(line.split(separator), np.float32).reshape(width))
-            except ValueError as error:
-                raise InputError(
-                    f"{file}, line {number}: expected the numbers '{columns}', not {line[:80]!r}."
-                ) from error
-    return np.array(rows, np.float32).reshape(-1, width)
+    return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _boxed_photo(path: Path, file: Path | None) -> BoxedPhoto:
+    labels = read_labels(file, "detect")
+    height, width, _ = read_photo(path).shape
+    return BoxedPhoto(path, labels.boxes * ([width, height] * 2), labels.classes)
+
+
+def _numbers(line: str, separator: str | None = None) -> np.ndarray:
+    """The numbers on a line, or none if it holds anything else."""
+    try:
+        return np.asarray_chkfinite(line.split(separator), np.float32)
+    except ValueError:
+        return np.empty(0, np.float32)

@@ -42,18 +42,20 @@ def photo_files(folder: FilePath) -> list[Path]:
     folder = Path(folder).expanduser()
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Pass the folder that holds the photos.")
-    suffixes = SUFFIXES + tuple(suffix for suffix in _PLUG_IN_SUFFIXES if suffix in Image.EXTENSION)
-    files = sorted(
-        path
-        for path in folder.iterdir()
-        if path.suffix.lower() in suffixes and not path.name.startswith(".") and not path.is_dir()
-    )
+    files = sorted(filter(is_photo, folder.iterdir()))
     if not files:
         raise InputError(
-            f"{folder} holds no photo ({', '.join(suffixes)}). Subfolders are not searched. "
+            f"{folder} holds no photo ({', '.join(SUFFIXES)}). Subfolders are not searched. "
             "For HEIC files, call pillow_heif.register_heif_opener() first."
         )
     return files
+
+
+def is_photo(path: Path) -> bool:
+    """Whether a file is named like a photo that Pillow can read, and is not hidden."""
+    suffix = path.suffix.lower()
+    readable = suffix in SUFFIXES or (suffix in _PLUG_IN_SUFFIXES and suffix in Image.EXTENSION)
+    return readable and not path.name.startswith(".") and not path.is_dir()
 
 
 def read_photo(photo: Photo) -> np.ndarray:

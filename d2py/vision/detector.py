@@ -8,7 +8,7 @@ from typing import Any, Self, overload
 
 import numpy as np
 
-from d2py.data import Card, InputSpec, Photo, read_photo
+from d2py.data import Card, InputSpec, Photo, Placement, read_photo
 from d2py.data.photos import FilePath
 from d2py.errors import InputError
 from d2py.runtime import Model
@@ -108,11 +108,11 @@ class Detector:
         for spec, indices in by_spec.items():
             each = self._outputs(spec, [images[index] for index in indices])
             for index, outputs in zip(indices, each, strict=True):
-                placement = spec.place(images[index].shape)
-                found[index] = decode_outputs(
-                    outputs, self.card, placement, self.selection, self.class_count
-                )
+                found[index] = self._decode(outputs, spec.place(images[index].shape))
         return [found[index] for index in range(len(images))]
+
+    def _decode(self, outputs: Sequence[np.ndarray], placement: Placement) -> Detections:
+        return decode_outputs(outputs, self.card, placement, self.selection, self.class_count)
 
     def _outputs(self, spec: InputSpec, images: list[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
         """The model's outputs for each image, from as few calls as its batch sizes allow."""

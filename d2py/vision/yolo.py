@@ -70,13 +70,9 @@ def decode_outputs(
         raise InputError("A Detector's model returns a sequence of arrays, with the boxes first.")
     if card.task == "classify":
         return _classes(read_probabilities(outputs[0], card), placement)
-    if card.task is None or (card.task == "detect" and card.layout is None):
-        proposals = _unstated(outputs, card, placement, class_count)
-    else:
-        proposals = read_stated(outputs, card, placement.canvas)
-    found, rows = _select(proposals, selection, rotated=card.task == "obb")
+    found, kept = select_objects(outputs, card, placement, selection, class_count)
     found = replace(found, boxes=placement.to_photo(found.boxes))
-    extras = proposals.extras[rows]
+    extras = kept.extras
     if card.task == "segment":
         found = _with_masks(found, extras, outputs[1], placement)
         # Ultralytics' predict drops a box with an empty mask, and its val counts it as a mistake.
@@ -85,8 +81,25 @@ def decode_outputs(
     if card.keypoint_shape:
         return _with_keypoints(found, extras.reshape(-1, *card.keypoint_shape), placement)
     if card.task == "obb":
-        return _with_angles(found, proposals.boxes[rows], extras, placement)
+        return _with_angles(found, kept.boxes, extras, placement)
     return found
+
+
+def select_objects(
+    outputs: Sequence[np.ndarray],
+    card: Card,
+    placement: Placement,
+    selection: Selection,
+    class_count: int | None,
+) -> tuple[Detections, Proposals]:
+    """The boxes that stay, in the input's pixels, and the proposals that they came from."""
+    if card.task is None or (card.task == "detect" and card.layout is None):
+        proposals = _unstated(outputs, card, placement, class_count)
+    else:
+        proposals = read_stated(outputs, card, placement.canvas)
+    found, rows = _select(proposals, selection, rotated=card.task == "obb")
+    boxes, scores, classes, layout, extras = proposals
+    return found, Proposals(boxes[rows], scores[rows], classes[rows], layout, extras[rows])
 
 
 def _unstated(
