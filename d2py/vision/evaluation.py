@@ -102,6 +102,8 @@ class _Seen(NamedTuple):
 
     found: Detections
     placement: Placement
+    size: np.ndarray
+    """The photo's height and width on the input, before they are rounded to pixels."""
     grid: tuple[int, int] | None
     class_count: int
     """0 if the output does not tell."""
@@ -143,21 +145,25 @@ class _Scorer(Detector):
             found = replace(found, keypoints=kept.extras.reshape(-1, *card.keypoint_shape))
         elif card.task == "obb":
             found = replace(found, rotated=np.hstack([kept.boxes, kept.extras]))
-        return _Seen(found, placement, grid, kept.classes.shape[1] if kept.classes.ndim == 2 else 0)
+        size = np.array(placement.resized)
+        if card.spec and not (card.spec.stretch or card.spec.crop):
+            size = np.divide(placement.canvas, placement.photo).min() * np.array(placement.photo)
+        class_count = kept.classes.shape[1] if kept.classes.ndim == 2 else 0
+        return _Seen(found, placement, size, grid, class_count)
 
 
 def _overlaps(seen: _Seen, truth: Labels, sigmas: Sequence[float] | None) -> dict[str, np.ndarray]:
     """For each thing that is scored, how well each detection (rows) fits each object (columns)."""
     found, placement = seen.found, seen.placement
+    size, corner = np.array([seen.size, placement.corner], np.float32)[:, ::-1]
 
     def on_input(shares: np.ndarray) -> np.ndarray:
-        size, corner = np.array([placement.resized, placement.corner], np.float32)[:, ::-1]
         return shares * size + corner
 
     polygons = [on_input(polygon) for polygon in truth.polygons]
     if found.rotated is not None:
         rectangles = map(cv2.minAreaRect, polygons)
-        rotated = [(*centre, *size, math.radians(angle)) for centre, size, angle in rectangles]
+        rotated = [(*centre, *sides, math.radians(angle)) for centre, sides, angle in rectangles]
         return {"boxes": rotated_iou(found.rotated[:, None], np.reshape(rotated, (-1, 5)))}
     boxes = on_input(truth.boxes.reshape(-1, 2)).reshape(-1, 4)
     overlaps = {"boxes": box_iou(found.boxes[:, None], boxes)}

@@ -139,11 +139,9 @@ def test_each_task_scores_as_in_ultralytics(tmp_path, task, options):
     file, detector = generate(tmp_path, task, **options)
     ours = evaluate(replace(detector, confidence=0.9, limit=2), tmp_path)
     theirs = ultralytics_val(file, task, tmp_path / "data.yaml")
-    # On an oblong input Ultralytics places the labels up to half a pixel off.
-    tolerance = 0.3 if "size" in options else 0.01
-    assert_same(ours.boxes, theirs.box, tolerance)
+    assert_same(ours.boxes, theirs.box)
     if task == "segment":
-        assert_same(ours.masks, theirs.seg, tolerance)
+        assert_same(ours.masks, theirs.seg)
     if task == "pose":
         assert_same(ours.keypoints, theirs.pose)
 
