@@ -24,7 +24,8 @@ def paint(polygons: Sequence[np.ndarray], canvas: Sequence[int], grid: Sequence[
         cv2.fillPoly(mask, [_outline(polygon).astype(np.int32)], (1,))
         masks.append(cv2.resize(mask, (grid[1], grid[0])) > 0)
     owners = np.zeros(grid, np.intp)
-    for index in np.argsort([-np.count_nonzero(mask) for mask in masks], kind="stable"):
+    # Equal areas are left in the order of NumPy's default sort, as Ultralytics leaves them.
+    for index in np.argsort([-np.count_nonzero(mask) for mask in masks]):
         owners[masks[index]] = index + 1
     return owners
 
