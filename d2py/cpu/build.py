@@ -24,7 +24,6 @@ from d2py.lower.precision import to_half
 from d2py.runtime import Model, Signature, TensorSpec
 from d2py.runtime.threads import check_threads
 from d2py.runtime.variants import Variant
-from d2py.utils.cores import default_threads
 
 Names = Collection[str]
 OPTIONAL = ("fusion", "placement", "winograd")
@@ -102,8 +101,11 @@ def plan(
     without: Names = (),
     precision: str = "fp32",
 ) -> list[Step]:
-    """The steps that the built model takes, each with its layer, kernel, operators, multiply-adds
-    and bytes. Taught in :doc:`/doc/graph/fusion-layout`."""
+    """The steps that the built model takes, each with its layer, kernel, operators, multiply-adds,
+    bytes and tasks. They are the same for any `threads`.
+
+    Taught in :doc:`/doc/graph/fusion-layout`.
+    """
     steps = _schedule(_optimized(mod), target, threads, without, precision)[1].steps
     return [step for step in steps if step.operators or step.kernel != "generic"]
 
@@ -128,7 +130,7 @@ def _schedule(
     mod = simplify(mod)
     if precision == "bf16" and isa.bf16:
         mod = to_half(mod, "bfloat16")
-    return mod, generate(mod["main"], isa, threads or default_threads(), without)
+    return mod, generate(mod["main"], isa, without)
 
 
 def _listed(given: Any) -> list:

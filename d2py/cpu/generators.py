@@ -28,14 +28,12 @@ TAPS_FIRST = (2, 3, 1, 0)  # the order of a convolution's weights that matches c
 SMALL_IMAGE = 1 << 16  # elements; a float convolution reads such an image in any layout
 
 
-def generate(
-    main: relax.Function, isa: InstructionSet, threads: int, without: Collection[str]
-) -> Schedule:
+def generate(main: relax.Function, isa: InstructionSet, without: Collection[str]) -> Schedule:
     """Groups the lines of `main`, and writes each group's kernel in order."""
     flow = Dataflow(main)
     roles = partial(role_of, flow=flow, isa=isa, without=without)
     groups = fuse(flow, roles, enabled="fusion" not in without)
-    s = Schedule(flow, Placement(flow, groups, enabled="placement" not in without), isa, threads)
+    s = Schedule(flow, Placement(flow, groups, enabled="placement" not in without), isa)
     s.rough = {group.result for group in groups if _is_rough(group)}
     if "fusion" in without:  # a line computes the same, whether or not it shares a kernel
         fused = fuse(flow, partial(roles, without=set(without) - {"fusion"}), enabled=True)

@@ -39,15 +39,14 @@ class Step:
     bytes: int  # of the tensors that it reads and writes
     storages: list[Storage]
     code: tirx.PrimFunc | relax.Var  # or, for a generic step, the line to hand to TVM
+    tasks: int | None = None  # that threads can claim in its longest loop; unknown if generic
 
 
 class Schedule:
     """The steps so far, and the view of each tensor. `d2py.cpu.generators` fills it."""
 
-    def __init__(
-        self, flow: Dataflow, placement: Placement, isa: InstructionSet, threads: int
-    ) -> None:
-        self.flow, self.placement, self.isa, self.threads = flow, placement, isa, threads
+    def __init__(self, flow: Dataflow, placement: Placement, isa: InstructionSet) -> None:
+        self.flow, self.placement, self.isa = flow, placement, isa
         self.steps: list[Step] = []
         self.views: dict[relax.Expr, View] = {}
         self.tensors: dict[relax.Expr, Storage] = {}  # variables that are a whole tensor to TVM
@@ -116,7 +115,7 @@ class Schedule:
     @contextmanager
     def kernel(self, group: Group | None, name: str, *touched: View | Formula) -> Iterator[Kernel]:
         """Yields a kernel to write, and then records it as a step."""
-        kernel = Kernel(self.isa, self.threads)
+        kernel = Kernel(self.isa)
         yield kernel
         calls = list(reversed(group.calls.values())) if group and name != "copy" else []
         head = [self.flow.value(group.head)] if group else []
@@ -126,5 +125,5 @@ class Schedule:
         work, operators = sum(map(multiply_adds, calls)), tuple(map(op_name, calls))
         if work:
             name += SUFFIXES.get(views[0].dtype, "")
-        storages = list(kernel.params)
-        self.steps.append(Step(layer, name, operators, work, size, storages, kernel.finish()))
+        storages, code, (_, tasks) = list(kernel.params), kernel.finish(), kernel.heaviest
+        self.steps.append(Step(layer, name, operators, work, size, storages, code, tasks))

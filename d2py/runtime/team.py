@@ -3,13 +3,14 @@
 TVM's own pool belongs to one calling thread, and waits for each of its workers: it is slow to
 start and to end, and it hangs in a forked process, where the workers are gone. A team is lent to
 one call at a time, and its caller does any task that no helper has begun. The machine code for
-that is in every model; `d2py.cpu.launcher` generates it. Taught in :doc:`/doc/deploy/save-load`.
+that is in every model; `d2py.cpu.launcher` generates it. Taught in :doc:`/doc/kernels/threads`.
 """
 
 import ctypes
 import os
 import threading
 from collections.abc import Callable
+from time import CLOCK_MONOTONIC, monotonic
 from typing import Any
 
 import numpy as np
@@ -18,16 +19,18 @@ from d2py.runtime.native import FFI_LIBRARY
 from d2py.utils.cores import usable_cores
 
 # Saved files depend on all of these. For another layout, give the two functions other names.
-LAUNCH, SERVE = "d2py_team_launch", "d2py_team_serve"
+LAUNCH, SERVE = "d2py_team_launch_2", "d2py_team_serve_2"
 STREAM = 1, 1  # a caller's board is its "stream" on this device: TVM keeps one for each thread
+TASK_COUNT = 1, 2  # and here a kernel leaves the number of tasks in its next parallel loop
 ROW = 16  # 64-bit words; each thread's row of the board has its cache lines to itself
-TASKS = 1  # the word of row 0 that says into how many tasks a loop is split
+THREADS, CLOCK, LATE = 1, 2, 3  # words of the header; LATE is the nanoseconds lost to late helpers
 
-PATIENCE = 2000  # how often a helper looks for a task before it sleeps: one or two milliseconds
+TOLERATED = 0.05  # the share of its time that a caller may lose to late helpers
+GRACE = 0.01  # for each of these seconds that it has lost beyond that, it does without one helper
 
 _set_stream = ctypes.PyDLL(FFI_LIBRARY).TVMFFIEnvSetStream
 _set_stream.argtypes = [ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p]
-_serve: Callable[[int, int, int], int] | None = None
+_serve: Callable[[int, int], int] | None = None
 _idle: list["Team"] = []
 _teams: list["Team"] = []
 
@@ -44,10 +47,7 @@ def install(launch: int, serve: int, owner: object) -> None:
         _keep(owner)
         register = ctypes.CDLL(FFI_LIBRARY).TVMFFIEnvModRegisterContextSymbol
         register(b"__TVMBackendParallelLaunch", ctypes.c_void_p(launch))
-        prototype = ctypes.CFUNCTYPE(
-            ctypes.c_int32, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32
-        )
-        _serve = prototype(serve)
+        _serve = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)(serve)
 
 
 def run(function: Callable[[], Any], threads: int) -> Any:
@@ -70,21 +70,24 @@ class Team:
     """A board on which a caller offers tasks, and the helpers that watch a row each."""
 
     def __init__(self, rows: int) -> None:
-        words = np.zeros((rows + 1) * ROW, np.int64)
+        words = np.zeros((rows + 2) * ROW, np.int64)  # and the header, and room to align them
         _keep(words)
         skipped = -words.ctypes.data % (ROW * words.itemsize)  # bytes, up to a row's boundary
-        self.board = words[skipped // words.itemsize :]
-        self.board[TASKS] = self.tasks = 1
+        self.board = words[skipped // words.itemsize :].data
+        self.board[THREADS], self.board[CLOCK] = 1, CLOCK_MONOTONIC
         self.rows = rows
-        self.address = self.board.ctypes.data
+        self.address = words.ctypes.data + skipped
         self.wanted = 0  # threads, while a call runs
+        self.lost, self.counted = 0.0, monotonic()  # seconds, and when they were added up
         self.awake: list[threading.Event] = []
 
     def wake(self, threads: int) -> None:
         """Has `threads - 1` helpers watch the board. It does not wait for them."""
         threads = min(threads, self.rows)  # the launcher writes a row for each, unchecked
-        if self.tasks != threads:
-            self.board[TASKS] = self.tasks = threads
+        if self.lost or self.board[LATE]:
+            threads -= self._spared(threads - 1)
+        if self.board[THREADS] != threads:
+            self.board[THREADS] = threads
         self.wanted = threads
         while len(self.awake) < threads - 1:
             awake = threading.Event()
@@ -95,10 +98,18 @@ class Team:
             if not awake.is_set():
                 awake.set()
 
+    def _spared(self, helpers: int) -> int:
+        """How many helpers to do without. They are late when there are too few cores for all."""
+        now, late = monotonic(), self.board[LATE] / 1e9
+        forgiven = TOLERATED * (now - self.counted)
+        self.lost = min(max(self.lost - forgiven, 0) + late, (helpers + 1) * GRACE)
+        self.counted, self.board[LATE] = now, 0
+        return min(int(self.lost / GRACE), helpers)
+
     def _help(self, row: int, awake: threading.Event) -> None:
         assert _serve is not None
         while awake.wait():
-            _serve(self.address, row, PATIENCE)
+            _serve(self.address, row)
             awake.clear()
             if row < self.wanted:  # the call goes on, or the next has begun
                 awake.set()

@@ -25,6 +25,7 @@ X = np.float32([3, -1, 4, 2])
 LINKED_CALLS = {
     "TVMBackendParallelLaunch",
     "TVMFFIEnvGetStream",
+    "TVMFFIEnvSetStream",
     "TVMFFIErrorSetRaisedFromCStr",
     "TVMFFIErrorSetRaisedFromCStrParts",
 }

@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -38,6 +39,15 @@ def with_barrier(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
             y[i] += y[i + 4]
 
 
+@T.prim_func(private=True, s_tir=True)
+def counting(x: T.Buffer((8,), "float32"), y: T.Buffer((8,), "float32")):
+    for i in range(8):
+        y[i] = 0
+    for _ in range(125):
+        for i in T.parallel(8):
+            y[i] += 1
+
+
 def calling(kernel):
     def body(x):
         return relax.call_tir(relax.BlockBuilder.current().add_func(kernel, "kernel"), [x], x.ty)
@@ -45,9 +55,17 @@ def calling(kernel):
     return module(body, X)
 
 
+@pytest.fixture(autouse=True)
+def new_teams(monkeypatch):
+    """A team remembers that its helpers were late."""
+    monkeypatch.setattr(team, "_idle", [])
+    monkeypatch.setattr(team, "_teams", [])
+
+
 @pytest.fixture
-def visited():
+def visited(monkeypatch):
     """`visited(visit, threads)` is a model that calls `visit(i)` within its parallel loop."""
+    monkeypatch.setattr(team, "GRACE", 1e9)  # a visit may hold a helper up
 
     def build(visit, threads):
         tvm.register_global_func("tests.visit", visit, override=True)
@@ -99,11 +117,82 @@ def test_a_failed_task_fails_its_call_and_no_other(visited, failing):
 def test_a_team_has_a_row_for_each_task_whatever_python_counts(model, toy, monkeypatch, asked):
     model(*toy[1])  # installs the launcher
     monkeypatch.setattr(os, "cpu_count", lambda: 1)  # as with PYTHON_CPU_COUNT=1
-    monkeypatch.setattr(team, "_idle", [])
-    monkeypatch.setattr(team, "_teams", [])
     team.run(lambda: None, asked)
     (board,) = (each.board for each in team._teams)
-    assert 2 <= board[team.TASKS] <= len(board) // team.ROW
+    assert 2 <= board[team.THREADS] < len(board) // team.ROW
+
+
+@two_cores
+@pytest.mark.parametrize("stuck", [0, 4])
+def test_the_other_thread_takes_over_what_a_stuck_one_has_not_claimed(visited, stuck):
+    visits, together, freed = [], threading.Barrier(2, timeout=60), threading.Event()
+
+    def visit(i):
+        if i in (0, 4):  # each thread's first
+            together.wait()
+        if i == stuck:
+            assert freed.wait(60)
+        visits.append(i)
+        if len(visits) == 6:
+            freed.set()
+
+    np.testing.assert_array_equal(visited(visit, 2)(X)[0], X + 1)
+    own = 4 - stuck  # and then the stuck thread's, from the back
+    assert visits == [*range(own, own + 4), stuck + 3, stuck + 2, stuck, stuck + 1]
+
+
+@two_cores
+def test_a_caller_does_not_wait_for_a_helper_that_never_begins(visited, monkeypatch):
+    visits = []
+    model = visited(visits.append, 2)
+    monkeypatch.setattr(team, "_serve", lambda *_: time.sleep(0.01))
+    np.testing.assert_array_equal(model(X)[0], X + 1)
+    assert sorted(visits) == list(range(8))
+
+
+@two_cores
+def test_a_late_helper_is_spared_for_a_while(visited, monkeypatch):
+    together, done, clock = threading.Barrier(2, timeout=60), threading.Event(), [0.0]
+    counts = []
+
+    def visit(i):
+        if i in (0, 4) and not counts:
+            together.wait()
+            if i == 4 and done.wait(60):
+                time.sleep(10 * (time.perf_counter() - start) + 0.05)
+        if i == 6:  # the caller's last
+            done.set()
+
+    model = visited(visit, 2)
+    monkeypatch.setattr(team, "GRACE", 0.01)
+    monkeypatch.setattr(team, "monotonic", lambda: clock[0])
+    model._idle["main"].append(model._start()["main"])  # or starting it would lengthen the sleep
+    start = time.perf_counter()
+    for seconds in (0, 0.01, 0.01, 10):
+        clock[0] += seconds
+        np.testing.assert_array_equal(model(X)[0], X + 1)
+        counts.append(team._teams[0].board[team.THREADS])
+    assert counts == [2, 1, 1, 2]
+
+
+@two_cores
+def test_helpers_sleep_between_calls(visited):
+    visited(lambda _: None, 2)(X)
+    (awake,), deadline = team._teams[0].awake, time.monotonic() + 60
+    while awake.is_set():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize("count", [2, 3, 16, 50])
+def test_any_number_of_threads_does_each_task_once(count, monkeypatch):
+    """More threads than cores, so that they are interrupted anywhere."""
+    monkeypatch.setattr(os, "cpu_count", lambda: count)
+    monkeypatch.setattr(team, "GRACE", 1e9)
+    model = d2py.build(calling(counting))
+    model.threads = count
+    for _ in range(200):
+        np.testing.assert_array_equal(model(X)[0], np.full(8, 125))
 
 
 def test_a_kernel_with_a_barrier_between_its_loops_is_right():

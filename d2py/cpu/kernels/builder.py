@@ -12,11 +12,14 @@ from tvm.tirx import Expr
 from d2py.cpu import bf16
 from d2py.cpu.isa import InstructionSet
 from d2py.lower.views import Storage, View
+from d2py.runtime.team import TASK_COUNT
 
 Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
 # Waking the other threads takes about a microsecond, so shorter kernels run on one.
 MIN_PARALLEL_CYCLES = 6000
+TASK_CYCLES = 36  # what it costs to begin a task
+PLANNED_THREADS = 16  # kernels have tasks for this many, whatever machine builds them
 # A float32 sum rounds each term to the precision of the total. Where the terms are alike, they
 # all round the same way, and the error grows with their number. Longer sums are kept in float64.
 SHORT_SUM = 64
@@ -90,17 +93,26 @@ def _stored_as(dtype: str) -> str:
     return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
 
 
+def busiest(tasks: int, threads: int) -> float:
+    """How many of the tasks the busiest thread does, for a cost model. One file serves machines
+    of all sizes, so this is its share on two threads, and something for its share on all."""
+    if threads == 1:
+        return tasks
+    return tiles(tasks, 2) + tiles(max(tasks, 2 * threads), threads)
+
+
 class Kernel:
     """A TIR function being written. It takes the arena and the block of weights, and then each
     storage that it touches: as an offset into one of those two, or as a tensor."""
 
-    def __init__(self, isa: InstructionSet, threads: int) -> None:
-        self.isa, self.threads = isa, threads
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa, self.threads = isa, PLANNED_THREADS
         self.params: dict[Storage, tirx.Var] = {}
         self._arena, self._weights = (
             tirx.decl_buffer((tirx.Var("size", "int64"),), "uint8", name, layout=None)
             for name in ("arena", "weights")
         )
+        self.heaviest = 0.0, 1  # the cycles and the tasks of its longest loop
         self._flat: dict[Storage, tirx.Buffer] = {}
         self._bf16_bits: dict[Expr, Expr] = {}  # what each widened value was read as
         self._in_task = False
@@ -177,20 +189,32 @@ class Kernel:
 
     @contextmanager
     def tasks(self, extents: Sequence[int], cycles: float) -> Iterator[list[Index]]:
-        """A loop nest whose iterations are shared among the threads, each taking one stretch."""
-        threads = self.threads
-        is_parallel = cycles > MIN_PARALLEL_CYCLES and math.prod(extents) > 1 and not self._in_task
-        kind = tirx.ForKind.PARALLEL if is_parallel else tirx.ForKind.SERIAL
-        with self.loop(math.prod(extents), "task", kind) as task:
+        """A loop nest that the threads share. Pass every loop whose iterations are independent:
+        the leading ones make the tasks, and those that are not needed for that stay inside."""
+        # Each task has a cost, and so has waiting for the last: their sum is least at this number.
+        wanted = max(math.isqrt(int(cycles) // TASK_CYCLES), 1)
+        threads, shared = self.threads, 0
+        if cycles > MIN_PARALLEL_CYCLES and not self._in_task:
+            while shared < len(extents) and math.prod(extents[:shared]) < 2 * wanted:
+                shared += 1
+        count = math.prod(extents[:shared])
+        tasks = tiles(count, max(count // wanted, 1))
+        if not self._in_task:
+            self.heaviest = max(self.heaviest, (cycles, tasks))
+        if count > 1:
+            stated, nothing = (tirx.reinterpret("handle", index_of(n)) for n in (tasks, 0))
+            call = tirx.call_extern("int32", "TVMFFIEnvSetStream", *TASK_COUNT, stated, nothing)
+            self.emit(tirx.Evaluate(call))
+            self._in_task, self.threads = True, 1  # loops inside a task have its one thread
+        with self.loop(count, "task", tirx.ForKind.PARALLEL) as task:
             index = []
-            for axis, extent in enumerate(extents):
-                position = tirx.truncdiv(task, math.prod(extents[axis + 1 :]))
+            for axis, extent in enumerate(extents[:shared]):
+                position = tirx.truncdiv(task, math.prod(extents[axis + 1 : shared]))
                 index.append(0 if extent == 1 else self.let(tirx.truncmod(position, extent), "i"))
-            if is_parallel:  # loops inside a task have its one thread
-                self._in_task, self.threads = True, 1
-            yield index
-            if is_parallel:
-                self._in_task, self.threads = False, threads
+            with self.loops(extents[shared:], "i") as inner:
+                yield index + inner
+        if count > 1:
+            self._in_task, self.threads = False, threads
 
     @contextmanager
     def stretch(self, chunk: Index, size: int, extent: int, name: str) -> Iterator[Index]:

@@ -66,7 +66,7 @@ def _transposing(k: Kernel, formula: Formula, cycles: float) -> None:
     # Threads share out the longer axis, usually the pixels, as they do in the neighbouring kernels.
     extents = (down, across) if down > across else (across, down)
     dy, dx = (AHEAD * height, 0) if down > across else (0, AHEAD * lanes)
-    with k.tasks([*outer, extents[0]], cycles) as (*index, i), k.loop(extents[1], "tile") as j:
+    with k.tasks([*outer, *extents], cycles) as (*index, i, j):
         i, j = (i, j) if down > across else (j, i)
         row, column = k.let(tile_start(i, height, rows)), k.let(tile_start(j, lanes, length))
         vectors = square(k, formula, [*index, row, column], height, lanes, (dy, dx))

@@ -70,8 +70,11 @@ class Product:
         """Loops over all tiles and these outer axes, on all threads."""
         k, tile, (rows, columns, *_) = self.k, self.tile, self.work
         across = tiles(columns, tile.columns)
-        run = across if rows > 1 else max(min(across // (4 * k.threads), 8), 1)
-        pixels = [*outer, tiles(rows, tile.rows), tiles(across, run)]
+        bands = [*outer, tiles(rows, tile.rows)]
+        # A task is a run of tiles with the same weights: a row of them, if that leaves enough.
+        most = max(math.prod(bands) * across * self.blocks // (3 * k.threads), 1)
+        run = tiles(across, tiles(across, most if rows > 1 else min(most, 8)))
+        pixels = [*bands, tiles(across, run)]
         # A thread takes a stretch of the outermost loop, so that loop runs over the larger operand:
         # each thread then reads only its part of it, and only once.
         extents = [self.blocks, *pixels] if self.by_weights else [*pixels, self.blocks]

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels.builder import tiles
+from d2py.cpu.kernels.builder import busiest, tiles
 
 # What the cores of the last ten years have in common, near enough to rank tiles.
 MULTIPLIES_A_CYCLE = LOADS_A_CYCLE = 2
@@ -58,11 +58,8 @@ def cycles(tile: Tile, work: Work, isa: InstructionSet, threads: int) -> float:
     step = max(multiply, load, weight_bytes / bandwidth, LATENCY) + load / 8
     one_tile = work.steps * step + pixels * tile.vectors * 3 + TILE_OVERHEAD
     blocks = tiles(work.channels, tile.vectors * isa.lanes)
-    across = tiles(work.columns, tile.columns)
-    tasks = work.repeats * blocks * tiles(work.rows, tile.rows)
-    if work.rows == 1:
-        tasks, across = tasks * across, 1
-    return tiles(tasks, threads) * across * one_tile
+    places = tiles(work.rows, tile.rows) * tiles(work.columns, tile.columns)
+    return busiest(work.repeats * blocks * places, threads) * one_tile
 
 
 @cache

@@ -53,11 +53,7 @@ def window(
     lefts = np.minimum(np.arange(0, columns, tile), columns - tile) * strides[1] - padding[1]
     cycles = math.prod(epilogue.shape) / lanes * (math.prod(size) + 4)
 
-    with (
-        k.tasks([n, rows], cycles) as (i, row),
-        k.loop(len(lefts), "tile") as step,
-        k.loop(tiles(channels, lanes), "vector") as vector,
-    ):
+    with k.tasks([n, rows, len(lefts), tiles(channels, lanes)], cycles) as (i, row, step, vector):
         column = k.let(tile_start(step, tile, columns), "column")
         channel = k.let(tile_start(vector, lanes, channels), "channel")
         totals = k.registers(tile, dtype, lanes, "totals")

@@ -15,7 +15,7 @@ from tvm.tirx import Expr
 
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, tiling
-from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
+from d2py.cpu.kernels.builder import Index, Kernel, busiest, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Computed, Formula
 from d2py.cpu.kernels.product import WORD
 from d2py.graph.ir import dtype_of, is_constant, shape_of
@@ -74,7 +74,8 @@ def convolution(
         def cycles(count: int) -> float:
             work = tiling.Work(1, count, channels, depth // a_word, 16, 1)
             one_batch = tiling.cycles(tiling.best_tile(work, k.isa, 1), work, k.isa, 1)
-            return tiles(tiles(patches, count), k.threads) * (one_batch + count * patch_bytes / 32)
+            one_batch += count * patch_bytes / 32
+            return busiest(tiles(patches, count), k.threads) * one_batch
 
         most = min(LOCAL_BYTES // patch_bytes, patches, 32)
         count = min(range(most, most // 2, -1), key=cycles)
