@@ -6,8 +6,9 @@ from collections.abc import Collection
 from tvm import relax
 
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import winograd, winograd_int8
+from d2py.cpu.kernels import winograd_int8
 from d2py.cpu.kernels.rows import row_axes
+from d2py.cpu.kernels.winograd_choice import method_for
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands, shape_of
 from d2py.graph.operators import Kind, is_elementwise, row_of
 from d2py.graph.pairs import BYTES, bits_of
@@ -62,13 +63,13 @@ def _converts_bf16(call: relax.Expr) -> bool:
 def _convolution_role(
     call: relax.Call, flow: Dataflow, isa: InstructionSet, without: Collection[str]
 ) -> Role:
-    """The depthwise and the seven-bit kernel mask the image's border, and so need no halo."""
+    """The depthwise and Winograd's kernels mask the image's border, and so need no halo."""
     (data, zero), weights = layer_data(call, flow), call.args[1]
     if is_depthwise(call):
         return Role("window", [data, weights], NO_HALO)
     if "winograd" not in without:
-        if winograd.pays_off(call, isa):
-            return Role("winograd", [data, weights], window_of(call).padding)
+        if method_for(call, isa):
+            return Role("winograd", [data, weights], NO_HALO)
         stored, bits = bits_of(data, flow)
         if bits == winograd_int8.BITS and winograd_int8.fits(call, zero, array_of(weights)):
             return Role("seven_bit", [stored, weights], NO_HALO)

@@ -12,6 +12,7 @@ from d2py.cpu.kernels.formula import formula
 from d2py.cpu.kernels.pointwise import pointwise
 from d2py.cpu.kernels.rows import row_axes, rowwise
 from d2py.cpu.kernels.window import window
+from d2py.cpu.kernels.winograd_choice import method_for
 from d2py.cpu.schedule import Schedule, Step
 from d2py.graph.ir import Dataflow, array_of, dtype_of, multiply_adds, op_name, shape_of
 from d2py.graph.names import layer_name
@@ -66,6 +67,8 @@ def _is_rough(group: Group) -> bool:
 
 def _dense(s: Schedule, group: Group, call: relax.Call) -> None:
     image, weights = s.view(group.role.reads[0]), _weights(s, group, call)
+    if weights.is_constant:
+        weights = dense.joined_groups(weights, call.attrs.groups, s.isa)
     geometry = window_of(call)
     if image.is_narrow or any(geometry.padding) or image.size > SMALL_IMAGE:
         image = s.arranged(group, image, CHANNELS_LAST, geometry.padding, image.is_narrow)
@@ -75,11 +78,13 @@ def _dense(s: Schedule, group: Group, call: relax.Call) -> None:
 
 
 def _winograd(s: Schedule, group: Group, call: relax.Call) -> None:
-    (image, weights), padding = map(s.view, group.role.reads), window_of(call).padding
-    image = s.arranged(group, image, CHANNELS_LAST, padding, image.is_integer)
+    image = s.arranged(group, s.view(group.role.reads[0]), CHANNELS_LAST)
+    weights = dense.joined_groups(s.view(call.args[1]), call.attrs.groups, s.isa)
+    zero, method = layer_data(call, s.flow)[1], method_for(call, s.isa)
+    assert method is not None
     epilogue = s.epilogue(group, CHANNELS_LAST)
     with s.kernel(group, "winograd", image, weights, epilogue) as k:
-        winograd.convolution(k, image, weights, layer_data(call, s.flow)[1], padding, epilogue)
+        winograd.convolution(k, image, weights, zero, window_of(call), method, epilogue)
 
 
 def _seven_bit(s: Schedule, group: Group, call: relax.Call) -> None:

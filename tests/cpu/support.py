@@ -1,4 +1,5 @@
 import re
+from unittest.mock import patch
 
 import numpy as np
 import tvm
@@ -7,6 +8,8 @@ from tvm import relax
 
 import d2py
 from d2py.cpu import INSTRUCTION_SETS, instruction_set
+from d2py.cpu.kernels import winograd_choice
+from d2py.cpu.kernels.toom_cook import algorithm
 from d2py.runtime.host import host_cpu
 
 RUNNABLE = [name for name in INSTRUCTION_SETS if not host_cpu().lacks(instruction_set(name).cpu)]
@@ -42,6 +45,17 @@ def run(body, *arrays, target=None, threads=None, generic=False):
     model(*(np.ones_like(array) for array in arrays))
     results = model(*arrays)
     return results[0] if len(results) == 1 else results
+
+
+def forced_winograd(outputs, nth=0):
+    """Every layer gets patches of this size, and the `nth` tile and share that could be chosen."""
+
+    def choose(layer, isa):
+        axes = map(algorithm, outputs, layer.window.size, layer.window.strides)
+        methods = sorted(winograd_choice._methods(layer, *axes, isa), key=lambda m: m.cycles)
+        return methods[nth % len(methods)]
+
+    return patch.object(winograd_choice, "_best_method", choose)
 
 
 def normal(rng, *shape):

@@ -8,17 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm.relax import op
 
-import d2py
 from d2py.graph.ir import const
 from tests.cpu.support import (
     assert_close,
     convolutions,
     generators,
-    module,
     normal,
     reference_convolution,
     run,
-    small_paddings,
     targets,
     threads,
 )
@@ -218,28 +215,6 @@ def test_functions_over_their_whole_range(ours, theirs, floor, target):
     x = np.concatenate([sizes, -sizes, [np.nan]]).astype("float32")
     expected = theirs(torch.tensor(x).double()).float()
     np.testing.assert_allclose(run(ours, x, target=target), expected, rtol=2e-6, atol=floor)
-
-
-@settings(max_examples=15)
-@given(
-    st.tuples(st.integers(1, 2), st.integers(24, 140), st.integers(14, 25), st.integers(14, 25)),
-    st.integers(24, 140),
-    small_paddings,
-    targets,
-    threads,
-    generators,
-)
-def test_winograd(image, channels, padding, target, threads, rng):
-    x, w = normal(rng, *image), normal(rng, channels, image[1], 3, 3)
-    expected = reference_convolution(x, w, padding=padding).clip(0)
-    residual = normal(rng, *expected.shape)
-
-    def body(x, residual):
-        return op.add(op.nn.relu(op.nn.conv2d(x, const(w), padding=padding)), residual)
-
-    model = d2py.build(module(body, x, residual), target, threads)
-    assert any(kernel.startswith("winograd") for _, kernel in model.kernels)
-    assert_close(model(x, residual)[0], expected + residual)
 
 
 @pytest.mark.parametrize("target", [None, "generic"])

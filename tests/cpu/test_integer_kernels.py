@@ -14,6 +14,7 @@ from tests.cpu.support import (
     RUNNABLE,
     assert_close,
     convolutions,
+    forced_winograd,
     generators,
     module,
     normal,
@@ -91,14 +92,16 @@ def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threa
 def test_winograd_on_sixteen_bits_is_exact(target, image, channels, padding, dtype, threads, rng):
     x, w = random_bytes(rng, image, dtype), random_bytes(rng, (channels, image[1], 3, 3), "int8")
     zero = random_bytes(rng, (1, image[1], 1, 1), dtype).astype("int32")
+    stride = int(rng.integers(1, 3))
 
     def body(x):
         shifted = op.subtract(op.astype(x, "int32"), const(zero))
-        return op.nn.conv2d(shifted, const(w), padding=padding, out_dtype="int32")
+        return op.nn.conv2d(shifted, const(w), stride, padding, out_dtype="int32")
 
-    assert "winograd_int8" in [step.kernel for step in plan(module(body, x), target)]
-    actual = run(body, x, target=target, threads=threads)
-    np.testing.assert_array_equal(actual, reference_convolution(x - zero, w, padding=padding))
+    with forced_winograd((stride + 1, 2)):
+        assert "winograd_int8" in [step.kernel for step in plan(module(body, x), target)]
+        actual = run(body, x, target=target, threads=threads)
+    np.testing.assert_array_equal(actual, reference_convolution(x - zero, w, stride, padding))
 
 
 @pytest.mark.parametrize(("weight", "zero"), [(43, 0), (1, 128)])

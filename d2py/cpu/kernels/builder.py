@@ -159,7 +159,13 @@ class Kernel:
     def scratch(self, shape: tuple[int, ...], dtype: str) -> View:
         """A tensor that belongs to one task."""
         storage = Storage(shape, dtype)
-        self._flat[storage] = self._on_the_stack(math.prod(shape), _stored_as(dtype), "scratch")
+        # TVM aligns an array of scalars to 16 bytes, which would split vectors over cache lines.
+        lines = self.registers(tiles(storage.bytes, 64), "int32", 16, "lines")
+        element, common = _stored_as(dtype), {"data_alignment": storage.itemsize, "layout": None}
+        flat = tirx.decl_buffer((math.prod(shape),), element, "scratch", **common)
+        start = tirx.reinterpret(PointerType(PrimType(element), "global"), lines.data)
+        self.emit(tirx.DeclBuffer(flat, data=start))
+        self._flat[storage] = flat
         return View.whole(storage)
 
     def _on_the_stack(self, count: int, dtype: str, name: str) -> tirx.Buffer:

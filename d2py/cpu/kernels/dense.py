@@ -7,6 +7,7 @@ sliding window is only a view of its input, whose strides overlap.
 import numpy as np
 from tvm import tirx
 
+from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
@@ -42,6 +43,24 @@ def convolution(
         zero.reshape(groups, 1, 1, 1, 1, depth),
         epilogue.permute((0, 1, 3, 4, 2)),
     )
+
+
+def groups_to_join(groups: int, channels: int, isa: InstructionSet) -> int:
+    """How many neighbouring groups of a convolution fill one vector with their output channels."""
+    most = max(isa.lanes * groups // channels, 1)
+    return max(count for count in range(1, most + 1) if groups % count == 0)
+
+
+def joined_groups(weights: View, groups: int, isa: InstructionSet) -> View:
+    """Constant weights for fewer and wider groups, with zeros between those that were joined."""
+    channels, depth, *size = weights.shape
+    count = groups_to_join(groups, channels, isa)
+    if count == 1:
+        return weights
+    array = np.broadcast_to(weights.array(), weights.shape)
+    array = array.reshape(groups // count, count, channels // groups, 1, -1)
+    diagonal = np.eye(count, dtype=bool).reshape(count, 1, count, 1)
+    return View.of(np.where(diagonal, array, 0).reshape(channels, count * depth, *size))
 
 
 def matmul(k: Kernel, left: View, right: View, zero: np.ndarray, epilogue: Formula) -> None:

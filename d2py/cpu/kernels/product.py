@@ -46,7 +46,9 @@ class Corner(NamedTuple):
 class Product:
     """Chooses the tile, packs the weights for it, and writes its loops."""
 
-    def __init__(self, k: Kernel, data: View, weights: View, first: View) -> None:
+    def __init__(
+        self, k: Kernel, data: View, weights: View, first: View, tile: tiling.Tile | None = None
+    ) -> None:
         """`first` has the result's shape, and holds what each sum starts from."""
         self.k, self.data = k, data
         *self.outer, rows, columns, channels = first.shape
@@ -56,7 +58,7 @@ class Product:
         lanes = k.isa.lanes
         sizes = math.prod(self.steps), math.prod(self.outer), registers
         self.work = tiling.Work(rows, columns, channels, *sizes)
-        self.tile = tiling.best_tile(self.work, k.isa, k.threads)
+        self.tile = tile or tiling.best_tile(self.work, k.isa, k.threads)
         self.blocks = tiles(channels, self.tile.vectors * lanes)
         self.by_weights = weights.size > math.prod(data.storage.shape)
         self.first = _packed(first, self.blocks, self.tile.vectors, lanes)

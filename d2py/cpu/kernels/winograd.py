@@ -1,149 +1,201 @@
-"""Winograd's F(2x2, 3x3): a 3x3 convolution with 16 multiplications in place of 36.
+"""Winograd's convolution: F(4x4, 3x3), for one, takes 36 multiplications in place of 144.
 
-Each 4x4 patch of the input is transformed, multiplied position by position with transformed
-weights, and transformed back into 2x2 outputs. The multiplying is 16 matmuls for the dense kernel.
-Larger patches would save more, but lose about a decimal digit.
+Each patch of the input is transformed, multiplied position by position with transformed weights,
+and transformed back into a few outputs. The multiplying is one matmul for each position.
 
 Bytes are transformed into 16 bits, which is exact. That pays on a CPU without an 8-bit dot product.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import dense, tiling
-from d2py.cpu.kernels.builder import Index, Kernel, busiest, cast, index_of, like, tile_start, tiles
-from d2py.cpu.kernels.formula import Computed, Formula
-from d2py.cpu.kernels.product import WORD
-from d2py.graph.ir import dtype_of, is_constant, shape_of
-from d2py.graph.windows import window_of
+from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
+from d2py.cpu.kernels.formula import Formula
+from d2py.cpu.kernels.product import WORD, Corner, Product
+from d2py.cpu.kernels.winograd_choice import Method
+from d2py.graph.windows import Window
 from d2py.lower.arena import LINE
-from d2py.lower.views import CHANNELS_LAST, Halo, View
-
-WEIGHT_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
-LOCAL_BYTES = 160 << 10  # of scratch on a thread's stack
-SHARED_BYTES = 4 << 20  # of scratch in the arena
-EXACT_DEPTH = 2**31 // (4 * 9 * 255 * 128)  # input channels whose fourfold sums fit 32 bits
+from d2py.lower.views import CHANNELS_LAST, View
 
 
-def forward(d: Sequence[Expr]) -> list[Expr]:
-    """The transform of four neighbouring pixels."""
-    return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
+class _Patches(NamedTuple):
+    """How the result is cut into patches."""
 
+    method: Method
+    images: int
+    down: int
+    across: int
 
-def _backward(m: Sequence[Expr]) -> list[Expr]:
-    return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
+    @property
+    def total(self) -> int:
+        return self.images * self.down * self.across
 
-
-def pays_off(call: relax.Call, isa: InstructionSet) -> bool:
-    """With few channels the transforms outweigh the saving; with few patches, the time to read
-    weights that are 16/9 as large does."""
-    (n, channels, rows, columns), depth = shape_of(call), shape_of(call.args[0])[1]
-    if dtype_of(call) == "int32" and not (isa.pairs and depth <= EXACT_DEPTH):
-        return False
-    fits = is_constant(call.args[1]) and shape_of(call.args[1])[1:] == (depth, 3, 3)
-    wide = min(channels, depth) >= isa.lanes and channels + depth >= 48
-    large = min(rows, columns) >= 2 and n * (rows // 2) * (columns // 2) >= 32
-    return window_of(call).is_plain and fits and wide and large
+    def corner(self, k: Kernel, number: Index) -> tuple[Index, Index, Index]:
+        """The image, row and column of a patch's first output."""
+        line = k.let(tirx.truncdiv(index_of(number), self.across))
+        top = k.let(tirx.truncmod(line, self.down) * self.method.down.outputs, "top")
+        left = k.let((number - line * self.across) * self.method.across.outputs, "left")
+        return k.let(tirx.truncdiv(line, self.down)), top, left
 
 
 def convolution(
-    k: Kernel, image: View, weights: View, zero: np.ndarray, padding: Halo, epilogue: Formula
+    k: Kernel,
+    image: View,
+    weights: View,
+    zero: np.ndarray,
+    window: Window,
+    method: Method,
+    epilogue: Formula,
 ) -> None:
-    """For stride and dilation 1. `image` has room for the padding around it."""
-    dense.fill_padding(k, image, padding, zero)
-    image, epilogue = image.padded(padding).permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
-    (n, rows, columns, channels), depth, lanes = epilogue.shape, image.shape[-1], k.isa.lanes
-    integer = image.is_integer
-    factor, total = ("int16", "int32") if integer else (image.dtype, "float32")
-    transform = WEIGHT_TRANSFORM * (2 if integer else 1)  # whole numbers, for four times the sums
-    taps = transform @ np.broadcast_to(weights.array(), weights.shape) @ transform.T
-    matrices = View.of(taps.transpose(2, 3, 1, 0).reshape(16, depth, channels).astype(factor))
-    a_word = WORD // matrices.storage.itemsize  # how many factors share one
-    width, down, across = min(lanes * a_word, depth), tiles(rows, 2), tiles(columns, 2)
-    patches, patch_bytes = n * down * across, 16 * WORD * (depth // a_word + channels)
+    """A task takes a few patches through all three stages, within its core's cache.
 
-    # While all the weights fit a core's cache, each thread takes a few patches through all three
-    # stages. Otherwise the threads share each stage, and so the weights.
-    is_local = matrices.storage.bytes <= tiling.CACHES[1][0] and patch_bytes * 8 <= LOCAL_BYTES
-    if is_local:
+    `zero` is what stands for 0 in each channel.
+    """
+    image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
+    (n, rows, columns, _), (down, across, tile, *_) = epilogue.shape, method
+    patches = _Patches(method, n, tiles(rows, down.outputs), tiles(columns, across.outputs))
+    factor, total = ("int16", "int32") if image.is_integer else (image.dtype, "float32")
+    matrices = _transformed(weights, image.shape[-1] // weights.shape[1], method, factor)
+    groups, *positions, _, _, depth, channels = matrices.shape
+    blocks = tiles(channels, tile.vectors * k.isa.lanes)
+    extents = [groups, tiles(blocks, method.blocks), tiles(patches.total, tile.columns)]
 
-        def cycles(count: int) -> float:
-            work = tiling.Work(1, count, channels, depth // a_word, 16, 1)
-            one_batch = tiling.cycles(tiling.best_tile(work, k.isa, 1), work, k.isa, 1)
-            one_batch += count * patch_bytes / 32
-            return busiest(tiles(patches, count), k.threads) * one_batch
+    with k.tasks(extents, method.cycles) as (group, share, batch):
+        first = k.let(tile_start(batch, tile.columns, patches.total), "first")
+        inputs = _matrices(k, (*positions, tile.columns, depth), factor)
+        with k.loop(tile.columns, "patch") as patch:
+            _transform(k, image, zero, window, patches, first, patch, group * depth, inputs)
 
-        most = min(LOCAL_BYTES // patch_bytes, patches, 32)
-        count = min(range(most, most // 2, -1), key=cycles)
-    else:
-        count = tiles(patches, tiles(patches, max(SHARED_BYTES // patch_bytes, 64)))
-
-    with k.tasks([tiles(patches, count)], cycles(count) if is_local else 0) as (batch,):
-        first = k.let(tile_start(batch, count, patches), "first")
-        inputs = _scratch(k, count, depth, factor, is_local)
-        products = _scratch(k, count, channels, total, is_local)
-
-        def corner(patch: Index) -> tuple[Index, Index, Index, Index, Index]:
-            """A patch's image, its top and left, and those two stepped back to fit."""
-            line = k.let(tirx.truncdiv(index_of(first + patch), across))
-            top, left = tirx.truncmod(line, down) * 2, (first + patch - line * across) * 2
-            i, top, left = k.let(tirx.truncdiv(line, down)), k.let(top, "top"), k.let(left, "left")
-            y, x = k.let(tirx.min(top, rows - 2), "y"), k.let(tirx.min(left, columns - 2), "x")
-            return i, top, left, y, x
-
-        with k.tasks([count], count * depth * 2) as (patch,):
-            i, _, _, y, x = corner(patch)
-            with k.loop(tiles(depth, width), "vector") as vector:
-                channel = k.let(tile_start(vector, width, depth))
-                pixels = [k.load(image, [i, y + r, x + c, channel], width) for r, c in _GRID]
-                if integer:
-                    blank = k.let(k.load(View.of(zero.astype(factor)), [channel], width))
-                    pixels = [cast(pixel, factor) - blank for pixel in pixels]
-                for position, value in enumerate(_both_axes(k, forward, pixels)):
-                    k.store(inputs, [position, patch, channel], value)
-
-        as_it_is = Formula(products.shape, [Computed(total)], [], [products])
-        dense.matmul(k, inputs, matrices, np.zeros(depth), as_it_is)
-
-        with k.tasks([count], count * channels * 2) as (patch,):
-            i, top, left, y, x = corner(patch)
-            with k.loop(tiles(channels, lanes), "vector") as vector:
-                channel = k.let(tile_start(vector, lanes, channels))
-                sums = [
-                    k.load(products, [position, patch, channel], lanes) for position in range(16)
-                ]
-                for (r, c), value in zip(
-                    np.ndindex(2, 2), _both_axes(k, _backward, sums), strict=True
-                ):
-                    # A patch that stepped back rounds differently from its neighbour, so it must
-                    # not write their common pixels: the result would depend on who came last.
-                    checks = (y + r >= top, rows), (x + c >= left, columns)
-                    fresh = [check for check, extent in checks if extent % 2]
-                    with k.when(tirx.all(tirx.const(True), *fresh)):
-                        value = k.let(value >> like(value, 2)) if integer else value
-                        epilogue.store(k, [i, y + r, x + c, channel], value)
+        data = inputs.reshape((*positions, 1, tile.columns, depth))
+        data = data.broadcast((groups, *data.shape))
+        zeros = View.of(np.zeros(channels, total)).broadcast((*data.shape[:-1], channels))
+        product = Product(k, data, matrices.broadcast((*data.shape, channels)), zeros, tile)
+        sums = _matrices(k, (*positions, math.prod(tile), product.lanes), total)
+        with k.stretch(share, method.blocks, blocks, "block") as block:
+            # LLVM gives registers to the most deeply nested loop first, so no other nests deeper.
+            with k.loops(positions, "position") as position:
+                at = Corner(block, [group, *position], 0, 0)
+                registers = product.sums(at)
+                with product.each() as (*_, slot):
+                    k.store(sums, [*position, slot, 0], registers[slot])
+            with k.loop(math.prod(tile), "slot") as slot:
+                patch = k.let(tirx.truncdiv(index_of(slot), tile.vectors))
+                channel = group * channels + product.channel(at, slot - patch * tile.vectors)
+                corner = [*patches.corner(k, first + patch), k.let(channel)]
+                _transform_back(k, sums, slot, method, corner, product, epilogue)
 
 
-_GRID = list(np.ndindex(4, 4))
+def _transformed(weights: View, groups: int, method: Method, dtype: str) -> View:
+    """A matrix of weights for each group and position. Integers are four times as large."""
+    (channels, depth, *_), down, across = weights.shape, method.down, method.across
+    transform = np.kron(down.weights, across.weights) * (4 if dtype == "int16" else 1)
+    taps = np.broadcast_to(weights.array(), weights.shape)
+    taps = taps.reshape(groups, channels // groups, depth, -1).transpose(0, 3, 2, 1)
+    taps = transform @ taps.reshape(groups, transform.shape[1], -1)
+    shape = groups, down.products, across.products, 1, 1, depth, -1
+    return View.of(taps.astype(dtype).reshape(shape))
 
 
-def _both_axes(
-    k: Kernel, transform: Callable[[Sequence[Expr]], list[Expr]], grid: Sequence[Expr]
-) -> list[Expr]:
-    """Applies a transform along the rows of a 4x4 grid, and then down its columns."""
-    grid = [k.let(value) for value in grid]
-    lines = [[k.let(value) for value in transform(grid[r : r + 4])] for r in range(0, 16, 4)]
-    columns = [transform(column) for column in zip(*lines, strict=True)]
-    return [k.let(value) for line in zip(*columns, strict=True) for value in line]
+def _matrices(k: Kernel, shape: tuple[int, ...], dtype: str) -> View:
+    """Scratch whose matrices lie a line apart, or they would compete for the cache's sets."""
+    size = math.prod(shape[2:])
+    spaced = k.scratch((*shape[:2], size + LINE // np.dtype(dtype).itemsize), dtype)
+    return spaced.slice(2, 0, size).reshape(shape)
 
 
-def _scratch(k: Kernel, patches: int, channels: int, dtype: str, is_local: bool) -> View:
-    """16 matrices, a cache line apart, or they would all compete for the same sets of the cache."""
-    size = patches * channels
-    shape = 16, size + LINE // np.dtype(dtype).itemsize
-    spaced = k.scratch(shape, dtype) if is_local else View.allocate(shape, dtype, (0, 1))
-    return spaced.slice(1, 0, size).reshape((16, patches, channels))
+def _transform(
+    k: Kernel,
+    image: View,
+    zero: np.ndarray,
+    window: Window,
+    patches: _Patches,
+    first: Index,
+    patch: Index,
+    first_channel: Index,
+    inputs: View,
+) -> None:
+    """Transforms one patch into `inputs`. What lies outside the image counts as 0."""
+    (_, height, width, _), (down, across, *_) = image.shape, patches.method
+    depth, strides = inputs.shape[-1], window.strides
+    dtype = "int16" if image.is_integer else "float32"
+    lanes = min(k.isa.lanes * WORD // np.dtype(dtype).itemsize, depth)
+    i, top, left = patches.corner(k, first + patch)
+    last_left = (patches.across - 1) * across.outputs * strides[1]
+    rows, columns = down.pixels.shape[1], across.pixels.shape[1]
+    lines, zeros = k.scratch((rows, across.products, lanes), dtype), View.of(zero.astype(dtype))
+
+    def pixel(y: Expr, offset: int, channel: Index) -> Expr:
+        x = k.let(left * strides[1] + offset, "x")
+        may_leave = offset < 0 or last_left + offset >= width
+        inside = k.let(tirx.min(tirx.max(x, 0), width - 1)) if may_leave else x
+        value = cast(k.load(image, [i, y, inside, channel], lanes), dtype)
+        if zero.any():
+            value = value - k.load(zeros, [channel], lanes)
+        return tirx.Select(tirx.EQ(x, inside), value, like(value, 0)) if may_leave else value
+
+    with k.loop(tiles(depth, lanes), "vector") as vector:
+        start = k.let(tile_start(vector, lanes, depth))
+        with k.loop(rows, "r") as r:
+            y = k.let(top * strides[0] - window.before[0] + r, "y")
+            with k.when(tirx.all(y >= 0, y < height)):
+                offsets = range(-window.before[1], columns - window.before[1])
+                pixels = [pixel(y, offset, first_channel + start) for offset in offsets]
+                for c, value in enumerate(_times(k, across.pixels, pixels)):
+                    k.store(lines, [r, c, 0], value)
+            with k.when(tirx.any(y < 0, y >= height)):
+                for c in range(across.products):
+                    k.store(lines, [r, c, 0], like(value, 0))
+        with k.loop(across.products, "c") as c:
+            column = [k.load(lines, [r, c, 0], lanes) for r in range(rows)]
+            for r, value in enumerate(_times(k, down.pixels, column)):
+                k.store(inputs, [r, c, patch, start], value)
+
+
+def _transform_back(
+    k: Kernel,
+    sums: View,
+    slot: Index,
+    method: Method,
+    corner: list[Index],
+    product: Product,
+    epilogue: Formula,
+) -> None:
+    """Turns one vector of each position's `sums` into the outputs that begin at `corner`."""
+    (down, across, *_), (i, top, left, channel), lanes = method, corner, product.lanes
+    _, rows, columns, _ = epilogue.shape
+    lines = k.scratch((down.outputs, across.products, lanes), sums.dtype)
+    with k.loop(across.products, "c") as c:
+        column = [k.load(sums, [r, c, slot, 0], lanes) for r in range(down.products)]
+        for r, value in enumerate(_times(k, down.results, column)):
+            k.store(lines, [r, c, 0], value)
+    epilogue = epilogue.holding(k, channel, min(lanes, product.work.channels))
+    with k.loop(tirx.min(down.outputs, rows - top), "r") as r:
+        line = [k.load(lines, [r, c, 0], lanes) for c in range(across.products)]
+        results = k.registers(across.outputs, sums.dtype, lanes, "results")
+        for c, value in enumerate(_times(k, across.results, line)):
+            k.set(results, c, value >> like(value, 2) if sums.is_integer else value)
+        with (
+            k.loop(across.outputs, "c", epilogue.loop_kind) as c,
+            k.when(left + c < columns if columns % across.outputs else tirx.const(True)),
+        ):
+            epilogue.store(k, [i, top + r, left + c, channel], product.trimmed(results[c]))
+
+
+def _times(k: Kernel, matrix: np.ndarray, vectors: Sequence[Expr]) -> list[Expr]:
+    """A constant matrix times a column of vectors, with no multiplication by 0, 1 or -1."""
+    vectors, results = [k.let(vector) for vector in vectors], []
+    for row in matrix:
+        first, *others = sorted(np.flatnonzero(row), key=lambda i: row[i] != 1)
+        total = vectors[first] if row[first] == 1 else vectors[first] * like(vectors[0], row[first])
+        for i in others:
+            if abs(row[i]) == 1:
+                total = total + vectors[i] if row[i] == 1 else total - vectors[i]
+            else:
+                total = vectors[i] * like(total, row[i]) + total
+        results.append(total)
+    return results

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 from tvm import relax, tirx
 
-from d2py.cpu.kernels import winograd
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import Product, starting_sums
@@ -26,7 +25,7 @@ from d2py.lower.views import CHANNELS_LAST, Halo, View
 BITS = 7
 TOP = largest(BITS)  # the largest pixel
 # Whole numbers in place of halves: the two middle lines are halved once they are summed.
-WEIGHT_TRANSFORM = np.sign(winograd.WEIGHT_TRANSFORM).astype("int8")
+WEIGHT_TRANSFORM = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]], "int8")
 OFFSETS = 128, 0, 128, 128  # make each line's differences fit an unsigned byte
 LEAST_DEPTH = 32  # with fewer input channels, the transforms outweigh the saving
 
@@ -89,7 +88,8 @@ def convolution(
 
 def _lines(d: Sequence[Any]) -> list[Any]:
     """What the kernel stores for four rows of pixels. Bytes wrap around on the way."""
-    return [line + offset for line, offset in zip(winograd.forward(d), OFFSETS, strict=True)]
+    lines = d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]
+    return [line + offset for line, offset in zip(lines, OFFSETS, strict=True)]
 
 
 def _transform(
