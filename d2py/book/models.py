@@ -6,10 +6,10 @@ import contextlib
 import hashlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -17,6 +17,8 @@ from PIL import Image
 from d2py.book import scratch
 from d2py.book.assets import PHOTOS, asset, photo
 from d2py.utils.file import atomic_write
+
+Trained = bool | Literal["detector"]
 
 
 @contextlib.contextmanager
@@ -37,16 +39,17 @@ def photo_batch(height: int, width: int) -> np.ndarray:
     return np.ascontiguousarray(np.array(images).transpose(0, 3, 1, 2), "float32") / 255
 
 
-def settle(net: Any, batch: np.ndarray) -> Any:
+def settle(net: Any, batch: np.ndarray, keep: Container[str] = ()) -> Any:
     """Give an untrained network's batch norms seeded scales and the statistics of `batch`.
 
     Without them the signal fades layer by layer, and any two inputs give the same output.
-    Changes `net`, and returns it in eval mode.
+    Changes `net`, but for the layers named in `keep`, and returns it in eval mode.
     """
     import torch
 
     generator = torch.Generator().manual_seed(set_env.SEED)
-    norms = [m for m in net.modules() if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
+    layers = [layer for name, layer in net.named_modules() if name not in keep]
+    norms = [m for m in layers if isinstance(m, torch.nn.modules.batchnorm._BatchNorm)]
     net.eval()
     with torch.no_grad():
         for norm in norms:
@@ -73,16 +76,18 @@ def classifier(name: str, trained: bool = True, **options: Any) -> Any:
     return settle(net, photo_batch(*net.pretrained_cfg["input_size"][1:]))
 
 
-def yolo(name: str = "yolo11n", trained: bool = False) -> Any:
+def yolo(name: str = "yolo11n", trained: Trained = False) -> Any:
     """An `ultralytics.YOLO`, whose `.model` is the PyTorch module.
 
     `name` is any of Ultralytics' architectures, such as "yolov8n-seg"; "-relu" at its end puts
-    ReLU in place of SiLU. Trained weights are the asset `name + ".pt"`.
+    ReLU in place of SiLU. Trained weights are the asset `name + ".pt"`. With
+    `trained="detector"`, a model such as "yolo11n-seg" gets the trained weights of "yolo11n", and
+    only its branches for masks, keypoints or angles are seeded.
     """
     import torch
     from ultralytics import YOLO
 
-    if trained:
+    if trained is True:
         model = YOLO(asset(f"{name}.pt"))
         model.model.eval()
         return model
@@ -94,13 +99,18 @@ def yolo(name: str = "yolo11n", trained: bool = False) -> Any:
     for key, bias in model.model.model[-1].named_parameters():
         if "cv3" in key and key.endswith(".2.bias"):
             bias.data.fill_(-2.0)  # the initial bias puts every score below any tolerance
-    settle(model.model, photo_batch(192, 192))
+    weights = {}
+    if trained == "detector":
+        detector = yolo(name.partition("-")[0], trained=True)
+        weights, model.model.names = detector.model.state_dict(), detector.names
+        model.model.load_state_dict(weights, strict=False)
+    settle(model.model, photo_batch(192, 192), keep={key.rpartition(".")[0] for key in weights})
     return model
 
 
 def yolo_file(
     name: str = "yolo11n",
-    trained: bool = False,
+    trained: Trained = False,
     size: tuple[int, int] = (640, 640),
     format: str = "onnx",
     **options: Any,
@@ -109,10 +119,11 @@ def yolo_file(
 
     `size` is (height, width). `options` go to `YOLO.export`: opset, simplify, dynamic, batch...
     """
-    recipe = [name, size, sorted(options.items()), Path(__file__).read_bytes()]
+    recipe = [name, trained, size, sorted(options.items()), Path(__file__).read_bytes()]
     recipe += [metadata.version(package) for package in ("torch", "ultralytics-opencv-headless")]
     if trained:
-        recipe.append(hashlib.sha256(asset(f"{name}.pt").read_bytes()).digest())
+        weights = name.partition("-")[0] if trained == "detector" else name
+        recipe.append(hashlib.sha256(asset(f"{weights}.pt").read_bytes()).digest())
     digest = hashlib.sha256(repr(recipe).encode()).hexdigest()[:12]
     path = scratch(f"models/{digest}") / f"{name}.{format}"
     if not path.exists():

@@ -2,6 +2,7 @@
 
 from d2py.data.card import Card
 from d2py.data.dataset import Dataset, read_dataset
+from d2py.data.frames import Frame
 from d2py.data.labelled import (
     BoxedPhoto,
     Labels,
@@ -18,6 +19,7 @@ __all__ = [
     "BoxedPhoto",
     "Card",
     "Dataset",
+    "Frame",
     "InputSpec",
     "Labels",
     "LetterBox",

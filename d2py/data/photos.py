@@ -20,6 +20,10 @@ SUFFIXES = (
     *(".tif", ".tiff", ".bmp", ".dib", ".jp2", ".j2k", ".j2c", ".jpc", ".jpf", ".jpx"),
     *(".ppm", ".pgm", ".pbm", ".pnm", ".tga", ".pcx", ".qoi"),
 )
+VIDEO_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".wmv", ".asf", ".flv", ".ogv", ".3gp"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
+)
 _PLUG_IN_SUFFIXES = (".heic", ".heif", ".hif", ".jxl")
 _UPRIGHT = {  # what each EXIF orientation asks for
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -71,6 +75,8 @@ def read_photo(photo: Photo) -> np.ndarray:
     file: Any
     if isinstance(photo, str | os.PathLike):
         name, file = str(photo), Path(photo).expanduser()
+        if file.suffix.lower() in VIDEO_SUFFIXES:
+            raise InputError(f"{name} is a video, not a photo. Pass it to Detector.stream.")
     elif isinstance(photo, bytes | bytearray):
         name, file = "the bytes", io.BytesIO(photo)
     elif isinstance(photo, Image.Image) or hasattr(photo, "read"):

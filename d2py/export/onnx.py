@@ -1,6 +1,7 @@
 """IRModule to an ONNX file, by way of PyTorch's exporter."""
 
 import io
+import json
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,16 @@ from d2py.export.operators import OPERATORS
 from d2py.export.pytorch import trace
 from d2py.export.qdq import fence_channel_scales, unshare_zero_points
 from d2py.export.quantized import linear_node
+from d2py.frontend.cards import METADATA_KEY
 from d2py.graph.ir import dtype_of, shape_of
-from d2py.graph.names import input_names, output_names
+from d2py.graph.names import input_names, metadata_of, output_names
 from d2py.utils.file import atomic_write
 
 OPSET = 17  # has LayerNormalization, and is old enough for most tool chains
 
 
 def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
-    """Writes `mod` as an ONNX file, with its own input and output names.
+    """Writes `mod` as an ONNX file, with its own input and output names and its card.
 
     A quantized module is written in QDQ form: 8-bit weights, and QuantizeLinear and
     DequantizeLinear nodes around float operators. Taught in :doc:`/doc/accelerators/export`.
@@ -51,6 +53,8 @@ def to_onnx(mod: tvm.IRModule, path: str | Path) -> Path:
     unshare_zero_points(model.graph)
     fence_channel_scales(model.graph)
     _name_ends(model.graph, [*input_names(mod), *output_names(mod)])
+    if metadata := metadata_of(mod):
+        onnx.helper.set_model_props(model, {METADATA_KEY: json.dumps(metadata)})
     onnx.checker.check_model(model, full_check=True)
     with atomic_write(path) as draft:
         draft.write_bytes(model.SerializeToString())

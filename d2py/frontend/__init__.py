@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import tvm
 
+from d2py.frontend.cards import described
 from d2py.frontend.converters import CONVERTERS, stock
 from d2py.frontend.importer import import_graph
 from d2py.frontend.node import Converter, Node
@@ -27,8 +28,10 @@ def load(
     where the source leaves them open or fixes others; a graph that depends on the sizes that it
     fixes is refused. For PyTorch it names the arguments in order, and an example array in place of
     a shape sets the dtype too. `converters` maps ONNX operator types to functions from a `Node` to
-    a Relax expression, and takes precedence over d2py's own.
+    a Relax expression, and takes precedence over d2py's own. What an export by Ultralytics or by
+    `to_onnx` says about itself becomes the module's `Card`.
 
     Taught in :doc:`/doc/frontends/onnx` and :doc:`/doc/frontends/pytorch`.
     """
-    return import_graph(read_onnx(source, shapes), converters or {})
+    model = read_onnx(source, shapes)
+    return described(import_graph(model, converters or {}), model)

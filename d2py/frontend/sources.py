@@ -12,6 +12,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from d2py.errors import InputError, UnsupportedError
+from d2py.frontend.cards import copy_script_metadata
 from d2py.frontend.tidy import ONNX_DOMAINS, Shapes, fix_inputs, name_nodes, order_nodes
 
 if TYPE_CHECKING:
@@ -99,7 +100,9 @@ def _read_file(path: Path, shapes: Shapes) -> onnx.ModelProto:
         from d2py.frontend import pytorch, torch_files
 
         torch_files.check_size(path, shapes)
-        return pytorch.export(torch_files.read(path, scripted="constants.pkl" in members), shapes)
+        model = pytorch.export(torch_files.read(path, scripted="constants.pkl" in members), shapes)
+        copy_script_metadata(path, model)
+        return model
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:

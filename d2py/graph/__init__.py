@@ -1,5 +1,6 @@
 """IRModule to IRModule: names, patterns, optimization and extraction."""
 
+from d2py.graph.describe import card_of, describe
 from d2py.graph.extract import extract
 from d2py.graph.names import (
     input_names,
@@ -13,6 +14,8 @@ from d2py.graph.optimize import optimize
 from d2py.graph.pixels import fold_input
 
 __all__ = [
+    "card_of",
+    "describe",
     "extract",
     "fold_input",
     "input_names",

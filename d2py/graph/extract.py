@@ -5,8 +5,10 @@ from difflib import get_close_matches
 import tvm
 from tvm import relax
 
+from d2py.data import Card
 from d2py.errors import InputError
 from d2py.graph.checks import check_module
+from d2py.graph.describe import card_of, with_card
 from d2py.graph.names import input_names, layers, with_names
 from d2py.graph.regions import inline_regions
 from d2py.graph.rewrite import Rewriter
@@ -38,4 +40,5 @@ def extract(mod: tvm.IRModule, layer: str, *more: str) -> tvm.IRModule:
             else:
                 outputs.append((name, result))
         rewriter.returns([result for _, result in outputs])
-    return with_names(rewriter.mod, input_names(mod), [name for name, _ in outputs])
+    part = with_card(rewriter.mod, Card(spec=card_of(mod).spec))  # only the input is as it was
+    return with_names(part, input_names(mod), [name for name, _ in outputs])

@@ -6,23 +6,26 @@ from tvm import relax
 from d2py.data import InputSpec
 from d2py.errors import InputError
 from d2py.graph.checks import check_module
+from d2py.graph.describe import card_of, describe, image_index
 from d2py.graph.ir import const, dtype_of, shape_of
 from d2py.graph.names import input_names
 from d2py.graph.rewrite import Rewriter
 
 
-def fold_input(mod: tvm.IRModule, spec: InputSpec) -> tvm.IRModule:
+def fold_input(mod: tvm.IRModule, spec: InputSpec | None = None) -> tvm.IRModule:
     """A copy of `mod` that takes `spec.pixels(photo)` where `mod` took `spec.preprocess(photo)`.
 
     The new input is uint8, of shape (batch, height, width, channels). Normalizing and reordering
     it become part of the module, where `d2py.build` fuses them. `spec.name` says which of several
-    inputs is the image. Taught in :doc:`/doc/yolo/preprocessing`.
+    inputs is the image. The spec goes on the module's card, and by default is the one that is
+    there. Taught in :doc:`/doc/yolo/preprocessing`.
     """
     check_module(mod)
     names, params = input_names(mod), list(mod["main"].params)
-    if len(names) > 1 and spec.name not in names:
-        raise InputError(f"The module has no input {spec.name!r}. Give the spec one of {names}.")
-    index = names.index(spec.name) if len(names) > 1 else 0
+    spec = spec or card_of(mod).spec
+    if spec is None:
+        raise InputError("The module's card has no input spec. Pass the InputSpec to fold.")
+    index = image_index(mod, spec)
     image, dtype = params[index], dtype_of(params[index])
     if not dtype.startswith("float"):
         raise InputError(
@@ -47,4 +50,4 @@ def fold_input(mod: tvm.IRModule, spec: InputSpec) -> tvm.IRModule:
     with Rewriter(mod).function(params) as rewriter:
         rewriter.replace(image, rewriter.emit(x, names[index]))
         rewriter.copy()
-    return rewriter.mod
+    return describe(rewriter.mod, spec=spec)

@@ -23,7 +23,7 @@ from d2py.runtime.native import (
     start_machine,
     tvm_ffi,
 )
-from d2py.runtime.threads import check_threads, run_on_pool
+from d2py.runtime.threads import check_threads, run_on_pool, within_limit
 from d2py.runtime.variants import TensorSpec, Variant, choose
 from d2py.utils.cores import default_threads, usable_cores
 from d2py.utils.file import atomic_write, temporary_folder
@@ -89,7 +89,7 @@ class Model:
             main = idle.pop()
         except IndexError:
             main = self._start()[variant.function]
-        results = self._run(lambda: main(*tensors), self.threads)
+        results = self._run(lambda: main(*tensors), within_limit(self.threads))
         idle.append(main)
         return tuple(np.from_dlpack(result) for result in results)
 

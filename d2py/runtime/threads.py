@@ -27,6 +27,16 @@ def check_threads(threads: int | None) -> None:
         raise InputError(f"threads is {threads!r}. Pass 1 or more, or None for the default.")
 
 
+def limit_threads(count: int) -> None:
+    """Has the models that this thread calls from now on use no more than `count` threads."""
+    _caller.limit = count
+
+
+def within_limit(threads: int) -> int:
+    """`threads`, or fewer if this thread has set a limit."""
+    return min(threads, getattr(_caller, "limit", threads))
+
+
 def use_threads(count: int) -> None:
     """Makes this thread's parallel loops use `count` threads. Cheap when they do already."""
     if getattr(_caller, "wanted", None) == count and _caller.pool_size() == _caller.granted:

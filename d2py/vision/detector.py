@@ -1,7 +1,8 @@
 """The whole way from a photo to what is in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self, overload
@@ -9,13 +10,16 @@ from typing import Any, Self, overload
 import numpy as np
 
 from d2py.data import Card, InputSpec, Photo, Placement, read_photo
+from d2py.data.frames import Source, list_sources
 from d2py.data.photos import FilePath
 from d2py.errors import InputError
 from d2py.runtime import Model
 from d2py.vision.boxes import Detections
+from d2py.vision.streaming import Result, stream
 from d2py.vision.yolo import Selection, decode_outputs
 
 Network = Callable[..., Sequence[np.ndarray]]
+_AT_ONCE = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,18 @@ class Detector:
         groups = (photo[start : start + count] for start in range(0, len(photo), count))
         return [found for group in groups for found in self._detect(list(map(read_photo, group)))]
 
+    def stream(
+        self, sources: Source | Iterable[Source], progress: bool = False
+    ) -> Generator[Result, None, None]:
+        """`(frame, found)` for each photo and each frame of video, in order, in constant memory.
+
+        A source is a photo, a video file, a folder of either, or an open `cv2.VideoCapture`, such
+        as a camera's. Several frames are worked on at once, on the model's threads; a plain
+        function gets one call at a time. Taught in :doc:`/doc/yolo/video`.
+        """
+        threads = getattr(self.model, "threads", 1)
+        return stream(self._detect, list_sources(sources), threads, self._largest_batch, progress)
+
     def spec_for(self, shape: Sequence[int]) -> InputSpec:
         """The input for a photo of this shape: the smallest of those that show it largest."""
 
@@ -100,13 +116,15 @@ class Detector:
 
         return min(self._batch_sizes, key=cost)
 
-    def _detect(self, images: list[np.ndarray]) -> list[Detections]:
+    def _detect(
+        self, images: list[np.ndarray], turn: AbstractContextManager = _AT_ONCE
+    ) -> list[Detections]:
         by_spec = defaultdict(list)
         for index, image in enumerate(images):
             by_spec[self.spec_for(image.shape)].append(index)
         found = {}
         for spec, indices in by_spec.items():
-            each = self._outputs(spec, [images[index] for index in indices])
+            each = self._outputs(spec, [images[index] for index in indices], turn)
             for index, outputs in zip(indices, each, strict=True):
                 found[index] = self._decode(outputs, spec.place(images[index].shape))
         return [found[index] for index in range(len(images))]
@@ -114,7 +132,9 @@ class Detector:
     def _decode(self, outputs: Sequence[np.ndarray], placement: Placement) -> Detections:
         return decode_outputs(outputs, self.card, placement, self.selection, self.class_count)
 
-    def _outputs(self, spec: InputSpec, images: list[np.ndarray]) -> Iterator[Sequence[np.ndarray]]:
+    def _outputs(
+        self, spec: InputSpec, images: list[np.ndarray], turn: AbstractContextManager
+    ) -> Iterator[Sequence[np.ndarray]]:
         """The model's outputs for each image, from as few calls as its batch sizes allow."""
         takes_pixels = any(tensor.dtype == "uint8" for tensor in getattr(self.model, "inputs", ()))
         inputs = [
@@ -124,10 +144,12 @@ class Detector:
         while inputs:
             size = max((size for size in sizes if size <= len(inputs)), default=min(sizes))
             batch, inputs = inputs[:size], inputs[size:]
+            x = batch[0] if size == 1 else np.concatenate(batch + batch[-1:] * (size - len(batch)))
+            with turn:
+                outputs = self.model(x)
             if size == 1:
-                yield self.model(batch[0])
+                yield outputs
             else:
-                outputs = self.model(np.concatenate(batch + batch[-1:] * (size - len(batch))))
                 yield from ([out[row : row + 1] for out in outputs] for row in range(len(batch)))
 
     @property

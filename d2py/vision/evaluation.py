@@ -17,7 +17,7 @@ from d2py.errors import InputError
 from d2py.vision.boxes import Detections, box_iou
 from d2py.vision.detector import Detector
 from d2py.vision.likeness import keypoint_similarity, mask_iou, paint
-from d2py.vision.masks import Patches, mask_in_box
+from d2py.vision.masks import masks_in_boxes
 from d2py.vision.metrics import Matches
 from d2py.vision.rotated import rotated_iou
 from d2py.vision.scores import Evaluation
@@ -116,8 +116,8 @@ class _Scorer(Detector):
         seen: Any = self(dataset.photos[0])
         return self.class_count or seen.class_count
 
-    def _detect(self, images: list[np.ndarray]) -> list[Detections]:
-        return super()._detect(list(map(self._resized, images)))
+    def _detect(self, images: list[np.ndarray], *turn: Any) -> list[Detections]:
+        return super()._detect(list(map(self._resized, images)), *turn)
 
     def _resized(self, image: np.ndarray) -> np.ndarray:
         """Unlike its `predict`, Ultralytics' `val` first fits the longer side, and rounds up."""
@@ -136,11 +136,8 @@ class _Scorer(Detector):
             prototypes = np.asarray(outputs[1][0], np.float32)
             grid = prototypes.shape[1], prototypes.shape[2]
             to_grid = Placement(grid, placement.canvas, placement.canvas, (0, 0))
-            patches = [
-                mask_in_box(coefficients, prototypes, box, to_grid)
-                for coefficients, box in zip(kept.extras, to_grid.to_photo(found.boxes))
-            ]
-            found = replace(found, masks=Patches(grid, patches))
+            masks = masks_in_boxes(kept.extras, prototypes, to_grid.to_photo(found.boxes), to_grid)
+            found = replace(found, masks=masks)
         elif card.keypoint_shape:
             found = replace(found, keypoints=kept.extras.reshape(-1, *card.keypoint_shape))
         elif card.task == "obb":

@@ -50,29 +50,43 @@ class Patches:
         return masks
 
 
-def mask_in_box(
-    coefficients: np.ndarray, prototypes: np.ndarray, box: np.ndarray, placement: Placement
-) -> Patch:
-    """Where the weighted sum of the prototypes is positive, within a box on the photo."""
-    start, end = np.ceil(box).astype(int).reshape(2, 2)  # pairs are (x, y)
-    (left, top), (width, height) = start.tolist(), (end - start).tolist()
-    if width <= 0 or height <= 0:
-        return Patch(top, left, np.zeros((0, 0), bool))
-    # The centre of the photo's pixel p lies at p * step + origin on the prototypes' grid.
-    grid = np.array(prototypes.shape[:0:-1])
-    cells = grid / placement.canvas[::-1]
-    step = cells / placement.shrink
-    origin = cells * placement.corner[::-1] + step / 2 - 0.5
-    first, last = start * step + origin, (end - 1) * step + origin
-    low = np.clip(np.floor(first), 0, grid - 1).astype(int)
-    high = np.clip(np.ceil(last), low, grid - 1).astype(int) + 1
+def masks_in_boxes(
+    coefficients: np.ndarray, prototypes: np.ndarray, boxes: np.ndarray, placement: Placement
+) -> Patches:
+    """Where each weighted sum of the prototypes is positive, within its box on the photo."""
+    # Pairs are (x, y). The prototypes' grid is refined until the photo covers whole cells of it,
+    # so that the padding can be cut off and does not bleed into the photo.
+    grid, photo = np.array(prototypes.shape[:0:-1]), np.array(placement.photo[::-1])
+    ends = np.cumsum([placement.corner[::-1], placement.resized[::-1]], axis=0)
+    ends = ends * grid / placement.canvas[::-1]
+    fineness = next((factor for factor in (1, 2) if not np.any(ends * factor % 1)), 4)
+    near, far = ends * fineness
+    lowest, highest = np.maximum(near, 0), np.minimum(far, grid * fineness) - 1
+    step = (far - near) / photo
+    origin = near + step / 2 - 0.5  # the centre of pixel p lies at origin + p * step
+
+    def patch(weights: np.ndarray, box: np.ndarray) -> Patch:
+        start, end = np.ceil(box).astype(int).reshape(2, 2)
+        (left, top), size = start.tolist(), (end - start).tolist()
+        if min(size) <= 0:
+            return Patch(top, left, np.zeros((0, 0), bool))
+        first, last = origin + start * step, origin + (end - 1) * step
+        low, high = np.clip([np.floor(first), np.ceil(last)], lowest, highest).astype(int)
+        logits = _refined_sum(weights, prototypes, fineness, low, high + 1)
+        to_grid = np.column_stack([np.diag(step), first - low])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        logits = cv2.warpAffine(logits, to_grid, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+        return Patch(top, left, logits > 0)
+
+    return Patches(placement.photo, list(map(patch, coefficients, boxes)))
+
+
+def _refined_sum(
+    weights: np.ndarray, prototypes: np.ndarray, fineness: int, start: np.ndarray, end: np.ndarray
+) -> np.ndarray:
+    """The weighted sum on a grid that is `fineness` times finer, from cell `start` to `end`."""
+    low, high = np.maximum(start // fineness - 1, 0), end // fineness + 2
     # Unlike a matrix product, einsum starts no threads that would compete with the model's.
-    logits = np.einsum("c,chw->hw", coefficients, prototypes[:, low[1] : high[1], low[0] : high[0]])
-    resampled = cv2.warpAffine(
-        logits,
-        np.column_stack([np.diag(step), first - low]),
-        (width, height),
-        flags=cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP,
-        borderMode=cv2.BORDER_REPLICATE,
-    )
-    return Patch(top, left, resampled > 0)
+    coarse = np.einsum("c,chw->hw", weights, prototypes[:, low[1] : high[1], low[0] : high[0]])
+    (left, top), (right, bottom) = start - low * fineness, end - low * fineness
+    return cv2.resize(coarse, None, fx=fineness, fy=fineness)[top:bottom, left:right]

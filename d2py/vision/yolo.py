@@ -10,7 +10,7 @@ from d2py.data import Card, Placement
 from d2py.errors import InputError
 from d2py.vision.boxes import Detections, corners_of
 from d2py.vision.layouts import Proposals, read_proposals
-from d2py.vision.masks import Patches, mask_in_box
+from d2py.vision.masks import masks_in_boxes
 from d2py.vision.rotated import rotated_corners, rotated_survivors
 from d2py.vision.stated import read_probabilities, read_stated
 from d2py.vision.suppression import survivors
@@ -74,7 +74,8 @@ def decode_outputs(
     found = replace(found, boxes=placement.to_photo(found.boxes))
     extras = kept.extras
     if card.task == "segment":
-        found = _with_masks(found, extras, outputs[1], placement)
+        prototypes = np.asarray(outputs[1][0], np.float32)
+        found = replace(found, masks=masks_in_boxes(extras, prototypes, found.boxes, placement))
         # Ultralytics' predict drops a box with an empty mask, and its val counts it as a mistake.
         filled = [patch.pixels.any() or selection.multi_label for patch in found.patches]
         return found[np.array(filled, bool)]
@@ -148,17 +149,6 @@ def _select(
     else:
         kept = survivors(boxes, classes, iou, limit)
     return Detections(boxes[kept], scores[kept], classes[kept]), rows[kept]
-
-
-def _with_masks(
-    found: Detections, coefficients: np.ndarray, prototypes: np.ndarray, placement: Placement
-) -> Detections:
-    prototypes = np.asarray(prototypes[0], np.float32)
-    patches = [
-        mask_in_box(weights, prototypes, box, placement)
-        for weights, box in zip(coefficients, found.boxes, strict=True)
-    ]
-    return replace(found, masks=Patches(placement.photo, patches))
 
 
 def _with_keypoints(found: Detections, points: np.ndarray, placement: Placement) -> Detections:
