@@ -101,9 +101,10 @@ def _from_folder(root: Path, split: str) -> Dataset:
     if (root / "images").is_dir() and (root / "labels").is_dir():
         root = root / "images"
     inside = {folder.name.lower(): folder for folder in _entries(root, "*/")}
-    # "train" alone, beside other folders, is a class: the vehicle.
     splits = {name: inside[name] for names in _SPLITS.values() for name in names if name in inside}
-    if not splits or (splits.keys() == {"train"} and len(inside) > 1):
+    # One such folder of photos among others is a class, as in "bus, train" or "invalid, valid".
+    files = (file for folder in splits.values() for file in folder.iterdir())
+    if not splits or (len(inside) > len(splits) == 1 and any(map(is_photo, files))):
         splits = {split: root}
     folder = _choose_split(root, splits, split)
     # A small split may lack some classes, which still count in the numbering.

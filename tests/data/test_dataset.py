@@ -205,3 +205,20 @@ def test_a_model_without_names_counts_the_folders_of_every_split(tmp_path):
         read_dataset(tmp_path).labels("classify", ["0", "1", "2"])
     with pytest.raises(d2py.Error, match="no split 'test'"):
         read_dataset(tmp_path, "test")
+
+
+def test_a_class_is_told_from_a_split_of_the_same_name(tmp_path):
+    write(tmp_path, {"a/invalid/1.jpg": None, "a/valid/1.jpg": None})
+    assert classes(read_dataset(tmp_path / "a"), "classify") == [[0], [1]]
+    write(tmp_path, {"b/train/images/1.jpg": None, "b/notes/readme.txt": ""})
+    with pytest.raises(d2py.Error, match="no split 'val'"):
+        read_dataset(tmp_path / "b")
+
+
+def test_folders_that_are_numbered_or_named_by_wordnet(tmp_path):
+    write(tmp_path, {"a/10/1.jpg": None, "a/2/1.jpg": None})
+    numbers = [str(index) for index in range(11)]
+    assert classes(read_dataset(tmp_path / "a"), "classify", numbers) == [[10], [2]]
+    assert classes(read_dataset(tmp_path / "a"), "classify", sorted(numbers)) == [[2], [3]]
+    write(tmp_path, {"b/n01440764/1.jpg": None, "b/n01443537/1.jpg": None})
+    assert classes(read_dataset(tmp_path / "b"), "classify", ["tench", "goldfish"]) == [[0], [1]]
