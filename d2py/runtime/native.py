@@ -4,6 +4,7 @@ import ctypes
 import sys
 from contextlib import suppress
 from importlib.metadata import version
+from pathlib import Path
 
 # tvm_ffi runs `try: import torch` in several files, and no setting stops them all. That import
 # costs a second and half a gigabyte, and a saved model needs none of it. With None in sys.modules
@@ -17,11 +18,18 @@ finally:
     if _hide_torch:
         del sys.modules["torch"]
 
-for _library in ("tvm_runtime", "tvm_runtime_extra"):  # the second has `tvm.contrib.sort`
-    tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", _library, "RTLD_GLOBAL")
+LIBRARIES = ("tvm_runtime", "tvm_runtime_extra")  # the second has `tvm.contrib.sort`
+BUNDLED = Path(__file__).with_name("lib")  # where the run-only wheel has them
+if BUNDLED.exists():
+    TVM_VERSION = (BUNDLED / "VERSION").read_text().strip()
+    for _library in LIBRARIES:
+        ctypes.CDLL(str(next(BUNDLED.glob(f"lib{_library}.*"))), ctypes.RTLD_GLOBAL)
+else:
+    TVM_VERSION = version("apache-tvm")
+    for _library in LIBRARIES:
+        tvm_ffi.libinfo.load_lib_ctypes("apache-tvm", _library, "RTLD_GLOBAL")
 
 FFI_LIBRARY = tvm_ffi.libinfo.find_libtvm_ffi()
-TVM_VERSION = version("apache-tvm")
 _CPU = (1, 0)  # a device is a kind and an index
 _POOLED_ALLOCATOR = 2
 
