@@ -21,7 +21,7 @@ from benchmarks.prepare import CACHE
 from benchmarks.race import PHOTO_ENGINES, TENSOR_ENGINES, engines_for, race
 from benchmarks.report import RESULTS, Report, result_file, result_rows
 from benchmarks.workloads import SUITES, OnnxFile, Workload
-from d2py.cli import parse_shape
+from d2py.cli.options import parse_shape
 from d2py.utils.cores import usable_cores
 
 CORES = len(usable_cores())

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from d2py.errors import Error
+from d2py.errors import Error, needs_full_install
 
 if TYPE_CHECKING:
     from d2py.accel import partition
@@ -48,7 +48,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"d2py.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'd2py' has no attribute {name!r}")
-    return getattr(import_module(f"d2py.{_HOMES[name]}"), name)
+    with needs_full_install(f"d2py.{name}"):
+        return getattr(import_module(f"d2py.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,5 +1,8 @@
 """The root of every error that a user can cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Something the caller can mend. The message names the culprit, the cause and the remedy."""
@@ -15,3 +18,15 @@ class StorageError(Error):
 
 class UnsupportedError(Error):
     """The model is valid, but uses something that this step cannot do."""
+
+
+@contextmanager
+def needs_full_install(step: str) -> Iterator[None]:
+    """Explains an import that fails in the run-only install."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"{step} needs the package {error.name}, and this install can only run saved models. "
+            "Use an environment with the whole of d2py."
+        ) from error

@@ -6,6 +6,7 @@ Taught in :doc:`/doc/frontends/wrong-import`.
 """
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -57,8 +58,9 @@ def run_module(
     taps: Mapping[Tap, relax.Var],
     inputs: Iterable[Feeds],
     ours: Mapping[Tap, np.ndarray] | None = None,
+    **options: Any,
 ) -> list[Run]:
-    """A run for each of the inputs, from one build. Given `ours`, it chooses from those values."""
+    """A run for each of the inputs, from one `build`. Given `ours`, it chooses from those values."""
     given = {taps[tap]: array for tap, array in (ours or {}).items() if tap in taps}
 
     def choose_from_ours(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
@@ -74,7 +76,7 @@ def run_module(
     with Rewriter(mod).function() as rewriter:
         rewriter.copy(choose_from_ours)
         rewriter.returns([rewriter.new(var) for var in (*taps.values(), *rewriter.old.outputs)])
-    model = build(with_names(rewriter.mod, input_names(mod), []))
+    model = build(with_names(rewriter.mod, input_names(mod), []), **options)
     results = (model(**feeds) for feeds in inputs)
     return [(dict(zip(taps, arrays)), list(arrays[len(taps) :])) for arrays in results]
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from wheel.wheelfile import WheelFile
 
-from d2py.errors import InputError, UnsupportedError
+from d2py.errors import InputError
 from d2py.runtime.native import BUNDLED, LIBRARIES, TVM_VERSION
 from d2py.utils.file import atomic_write
 
@@ -27,8 +27,6 @@ def write_wheel(
     It is for this machine's platform, or for that of `tvm_wheel`, a downloaded wheel of
     `apache-tvm`. Taught in :doc:`/doc/deploy/small-install`.
     """
-    if BUNDLED.exists():
-        raise UnsupportedError("This is the run-only install. Copy the wheel that it came from.")
     ours, tvm = metadata.distribution("d2py-tvm"), _tvm_distribution(tvm_wheel)
     tags = re.findall(r"^Tag: (\S+)", tvm.read_text("WHEEL") or "", re.MULTILINE)
     needs = [need for need in ours.requires or [] if _is_for_running(need)]
