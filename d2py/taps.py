@@ -60,7 +60,7 @@ def run_module(
     ours: Mapping[Tap, np.ndarray] | None = None,
     **options: Any,
 ) -> list[Run]:
-    """A run for each of the inputs, from one `build`. Given `ours`, it chooses from those values."""
+    """A run for each of the inputs, from one `build`. Given `ours`, it chooses from those."""
     given = {taps[tap]: array for tap, array in (ours or {}).items() if tap in taps}
 
     def choose_from_ours(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:

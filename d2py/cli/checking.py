@@ -106,5 +106,8 @@ def score(model: Model, source: Source, dataset: Dataset, label: str) -> list[st
         rows = []
         for kind, old in before.scores.items():
             new = after.scores[kind]
-            rows += [[f"{kind} mAP50-95", old.map, new.map], [f"{kind} mAP50", old.map50, new.map50]]
+            rows += [
+                [f"{kind} mAP50-95", old.map, new.map],
+                [f"{kind} mAP50", old.map50, new.map50],
+            ]
     return aligned([[f"On {after.photos} photos", "float", label], *rows]).splitlines()

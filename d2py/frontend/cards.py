@@ -15,6 +15,7 @@ import onnx
 import tvm
 
 from d2py.data import Card, InputSpec
+from d2py.frontend.tidy import fed_inputs
 from d2py.graph.describe import describe
 from d2py.graph.names import with_metadata
 
@@ -32,6 +33,17 @@ def described(mod: tvm.IRModule, source: onnx.ModelProto) -> tvm.IRModule:
             with suppress(*_ODD):
                 return describe(with_metadata(mod, metadata))
     return mod
+
+
+def usual_shapes(source: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
+    """For an input whose sizes Ultralytics left open: one photo of the size that it was given."""
+    entries = {entry.key: entry.value for entry in source.metadata_props}
+    with suppress(*_ODD):
+        (image,), (height, width) = fed_inputs(source.graph), _literal(entries, "imgsz")
+        sizes = zip(image.type.tensor_type.shape.dim, (1, 3, height, width), strict=True)
+        if entries["author"] == "Ultralytics":
+            return {image.name: tuple(size.dim_value or int(usual) for size, usual in sizes)}
+    return {}
 
 
 def copy_script_metadata(path: Path, model: onnx.ModelProto) -> None:

@@ -12,7 +12,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.frontend.cards import copy_script_metadata
+from d2py.frontend.cards import copy_script_metadata, usual_shapes
 from d2py.frontend.tidy import ONNX_DOMAINS, Shapes, fix_inputs, name_nodes, order_nodes
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def read_onnx(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
         )
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    fix_inputs(model.graph, shapes)
+    fix_inputs(model.graph, shapes or usual_shapes(model))
     order_nodes(model.graph)
     name_nodes(model.graph)
     return model

@@ -84,7 +84,7 @@ class Evaluation:
         """A row for each of `scores`, under a table of its classes if `by_class`."""
         title = f"{self.photos} photos"
         if not self.boxes:
-            return _aligned([[title, "top-1", "top-5"], ["all classes", self.top1, self.top5]])
+            return aligned([[title, "top-1", "top-5"], ["all classes", self.top1, self.top5]])
         tables, summary = [], []
         for kind, score in self.scores.items():
             label = "rotated boxes" if self.task == "obb" else kind
@@ -92,8 +92,8 @@ class Evaluation:
             summary.append([label, objects, score.map, score.map50, score.precision, score.recall])
             if by_class and len(score.classes) > 1:
                 rows = [astuple(row)[1:] for row in score.classes]
-                tables.append(_aligned([[label, *_COLUMNS[2:]], *rows]))
-        return "\n\n".join([*tables, _aligned([[title, "objects", *_FIGURES], *summary])])
+                tables.append(aligned([[label, *_COLUMNS[2:]], *rows]))
+        return "\n\n".join([*tables, aligned([[title, "objects", *_FIGURES], *summary])])
 
     def __str__(self) -> str:
         return self.table()
@@ -102,7 +102,7 @@ class Evaluation:
         return self.table(by_class=False)
 
 
-def _aligned(rows: Sequence[Sequence[Any]]) -> str:
+def aligned(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[_text(cell) for cell in row] for row in rows]
     first, *widths = (max(map(len, column)) for column in zip(*cells))
     return "\n".join(

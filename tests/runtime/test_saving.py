@@ -289,7 +289,7 @@ def test_weights_are_mapped_and_never_copied_and_memory_is_given_back(tmp_path):
         print([copied, running, megabytes("VmHWM:") - start, megabytes() - start])
     """
     copied, running, peak, dropped = in_new_process(program, tmp_path / "model.so")
-    assert copied < 3 and 38 < running and peak < running + 3 and dropped < 4
+    assert copied < 3 and running > 38 and peak < running + 3 and dropped < 4
 
 
 def test_a_tilde_means_the_home_folder_to_save_and_load(model, tmp_path, monkeypatch):
