@@ -273,10 +273,10 @@ class Kernel:
     def store(self, view: View, index: Sequence[Index], value: Expr) -> None:
         self.write(view, self.address(view, index), value, view.strides[-1])
 
-    def prefetch(self, view: View, index: Sequence[Index]) -> None:
-        """Asks the cache for an element that will soon be needed. It need not exist."""
+    def prefetch(self, view: View, index: Sequence[Index], level: int = 1) -> None:
+        """Asks a level of the cache for an element that will soon be needed. It need not exist."""
         element = tirx.BufferLoad(self._buffer(view.storage), [index_of(self.address(view, index))])
-        hint = tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 3, 1)
+        hint = tirx.call_intrin("void", "tirx.prefetch", tirx.address_of(element), 0, 4 - level, 1)
         self.emit(tirx.Evaluate(hint))
 
     def _buffer(self, storage: Storage) -> tirx.Buffer:

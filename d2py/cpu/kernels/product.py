@@ -28,6 +28,7 @@ from d2py.cpu.kernels.builder import (
     tiles,
 )
 from d2py.cpu.kernels.formula import Formula
+from d2py.lower.arena import LINE
 from d2py.lower.views import View
 
 WORD = 4  # bytes that one step takes from each pixel: a float32, or several narrower numbers
@@ -112,6 +113,8 @@ class Product:
     ) -> None:
         k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
         corner = [*at.outer, at.top, at.left]
+        if self.is_packed and self.by_weights:
+            self._prefetch(at, tap)
         with self.each() as (r, c, v, slot):
             if self.is_packed:
                 starts = [(v * parts + part) * lanes for part in range(parts)]
@@ -120,6 +123,24 @@ class Product:
                 w = [k.load(self.weights, [*corner, *tap, self.channel(at, v)], self.lanes)]
             pixel = [*at.outer, at.top + r, at.left + c, *tap]
             k.set(sums, slot, _multiply_add(k, sums[slot], self.data, pixel, mask, *w))
+
+    def _prefetch(self, at: Corner, tap: Sequence[Index]) -> None:
+        """Weights come from far away, and the first tile that reads them would wait. So each tile
+        asks for its share of those that lie next in memory, a little at every step."""
+        k, tile, work = self.k, self.tile, self.work
+        across = tiles(work.columns, tile.columns)
+        readers = tiles(work.rows, tile.rows) * across
+        if readers == 1:
+            return
+        reader = tirx.ceildiv(at.top, tile.rows) * across + tirx.ceildiv(at.left, tile.columns)
+        step = sum(index * math.prod(self.steps[axis + 1 :]) for axis, index in enumerate(tap))
+        width = self.weights.shape[-1]  # the words that one step reads
+        share = tiles(width, readers)
+        start = k.address(self.weights, [at.block, *at.outer, 0, 0, *[0] * len(tap), 0])
+        start += work.steps * width + (reader * work.steps + step) * share
+        words = View(self.weights.storage, (math.prod(self.weights.storage.shape),), (1,))
+        for word in range(0, share, LINE // WORD):
+            k.prefetch(words, [start + word], level=2)
 
     def _add_pairs(self, at: Corner, sums: tirx.Buffer) -> None:
         """An odd tap out shares its word with whatever follows it. That may be a NaN, which a
