@@ -130,8 +130,6 @@ class Product:
         k, tile, work = self.k, self.tile, self.work
         across = tiles(work.columns, tile.columns)
         readers = tiles(work.rows, tile.rows) * across
-        if readers == 1:
-            return
         reader = tirx.ceildiv(at.top, tile.rows) * across + tirx.ceildiv(at.left, tile.columns)
         step = sum(index * math.prod(self.steps[axis + 1 :]) for axis, index in enumerate(tap))
         width = self.weights.shape[-1]  # the words that one step reads
