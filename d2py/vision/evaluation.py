@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
-from tqdm import tqdm
 
 from d2py.data import Dataset, Labels, Placement, read_dataset
 from d2py.data.class_names import are_unnamed
@@ -79,7 +78,7 @@ def _evaluate_classifier(detector: Detector, dataset: Dataset, progress: bool) -
 
 
 def _results(detector: Detector, dataset: Dataset, progress: bool) -> Iterator[Any]:
-    return map(detector, tqdm(dataset.photos, disable=not progress, leave=False))
+    return (found for _, found in detector.stream(dataset.photos, progress))
 
 
 def _numbers(count: int) -> list[str]:

@@ -163,11 +163,11 @@ def test_a_classifier_scores_as_in_ultralytics(tmp_path):
 
 def test_a_trained_detector_scores_as_in_ultralytics(tmp_path, asset):
     asset("yolo11n.pt"), asset("coco128_yolo")
-    file = models.yolo_file("yolo11n", trained=True, size=(320, 320))
+    file = models.yolo_file(trained=True, size=(256, 256))
     photos = read_dataset(coco_yaml()).photos[:24]
     (tmp_path / "val.txt").write_text("\n".join(map(str, photos)))
     (data := tmp_path / "data.yaml").write_text("train: val.txt\nval: val.txt\nnc: 80")
-    ours = evaluate(detector_of(file, InputSpec("images", 320, 320)), data)
+    ours = evaluate(detector_of(file, InputSpec("images", 256, 256)), data)
     assert_same(ours.boxes, ultralytics_val(file, "detect", data).box, tolerance=0.3)
 
 
