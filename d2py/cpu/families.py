@@ -16,6 +16,7 @@ from d2py.graph.patterns import channel_axis, is_depthwise
 from d2py.graph.windows import window_of
 from d2py.lower.fusion import Role
 from d2py.lower.integer import layer_data
+from d2py.lower.transposed import is_in_place, phases_of
 from d2py.lower.views import NO_HALO
 
 
@@ -35,7 +36,8 @@ def role_of(
         return Role("move", tensors)
     if is_elementwise(call) or (isa.bf16 and _converts_bf16(call)):
         return Role("pointwise", tensors)
-    if op in ("nn.conv2d", "matmul") and min(len(shape_of(t)) for t in tensors) >= 2:
+    is_layer = op in ("nn.conv2d", "matmul") or is_in_place(call)
+    if is_layer and min(len(shape_of(t)) for t in tensors) >= 2:
         data, weights = layer_data(call, flow)[0], call.args[1]
         types = dtype_of(data), dtype_of(weights), dtype_of(call)
         integer = types[0] in BYTES and types[1:] == ("int8", "int32") and is_constant(weights)
@@ -45,6 +47,8 @@ def role_of(
             return generic
         if op == "matmul":
             return Role("matmul", [data, weights])
+        if op == "nn.conv2d_transpose":
+            return Role("transposed", [data, weights], phases_of(call).padding)
         if channel_axis(call) == 1:
             return _convolution_role(call, flow, isa, without)
     if op == "nn.max_pool2d" and call.attrs.layout == call.attrs.out_layout == "NCHW":

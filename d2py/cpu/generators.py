@@ -7,7 +7,7 @@ from tvm import relax
 
 from d2py.cpu.families import role_of
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import dense, winograd, winograd_int8
+from d2py.cpu.kernels import dense, transposed, winograd, winograd_int8
 from d2py.cpu.kernels.formula import formula
 from d2py.cpu.kernels.pointwise import pointwise
 from d2py.cpu.kernels.rows import row_axes, rowwise
@@ -23,6 +23,7 @@ from d2py.lower.fusion import Group, fuse
 from d2py.lower.integer import layer_data
 from d2py.lower.moves import concat_parts, moved
 from d2py.lower.placement import Placement
+from d2py.lower.transposed import phases_of
 from d2py.lower.views import CHANNELS_LAST, Storage, View
 
 TAPS_FIRST = (2, 3, 1, 0)  # the order of a convolution's weights that matches channels-last
@@ -75,6 +76,14 @@ def _dense(s: Schedule, group: Group, call: relax.Call) -> None:
     epilogue = s.epilogue(group, CHANNELS_LAST)
     with s.kernel(group, "conv", image, weights, epilogue) as k:
         dense.convolution(k, image, weights, layer_data(call, s.flow)[1], geometry, epilogue)
+
+
+def _transposed_convolution(s: Schedule, group: Group, call: relax.Call) -> None:
+    (image, weights), phases = map(s.view, group.role.reads), phases_of(call)
+    image = s.arranged(group, image, CHANNELS_LAST, phases.padding, image.is_narrow)
+    epilogue = s.epilogue(group, CHANNELS_LAST)
+    with s.kernel(group, "transposed", image, weights, epilogue) as k:
+        transposed.convolution(k, image, phases, layer_data(call, s.flow)[1], epilogue)
 
 
 def _winograd(s: Schedule, group: Group, call: relax.Call) -> None:
@@ -194,6 +203,7 @@ def _generic(s: Schedule, group: Group, call: relax.Expr) -> None:
 
 GENERATORS: dict[str, Callable[[Schedule, Group, relax.Call], None]] = {
     "dense": _dense,
+    "transposed": _transposed_convolution,
     "winograd": _winograd,
     "seven_bit": _seven_bit,
     "window": _window,

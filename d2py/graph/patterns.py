@@ -5,6 +5,7 @@ from tvm import relax
 
 from d2py.graph.ir import Dataflow, Graph, array_of, is_constant, op_name, scalar, shape_of
 from d2py.graph.operators import CONVOLUTIONS, only_copies
+from d2py.graph.windows import window_of
 
 
 def channel_axis(call: relax.Expr) -> int | None:
@@ -26,6 +27,23 @@ def is_depthwise(call: relax.Expr) -> bool:
     if op_name(call) != "nn.conv2d":
         return False
     return bool(1 < call.attrs.groups == shape_of(call)[1] == shape_of(call.args[0])[1])
+
+
+def is_transposed(call: relax.Expr) -> bool:
+    """Whether `call` is a 2-D transposed convolution that plain ones can compute."""
+    is_2d = op_name(call) == "nn.conv2d_transpose" and channel_axis(call) == 1
+    return is_2d and window_of(call).dilation == (1, 1)
+
+
+def summing_in(dtype: str, layer: relax.Call, data: relax.Expr, weights: relax.Expr) -> relax.Call:
+    """A matmul or a 2-D convolution like `layer`, on other operands and with sums of this type."""
+    if op_name(layer) == "matmul":
+        return relax.op.matmul(data, weights, out_dtype=dtype)
+    options = {"groups": layer.attrs.groups, "out_dtype": dtype, **window_of(layer).options()}
+    if op_name(layer) == "nn.conv2d":
+        return relax.op.nn.conv2d(data, weights, **options)
+    extra = layer.attrs.output_padding
+    return relax.op.nn.conv2d_transpose(data, weights, output_padding=extra, **options)
 
 
 def decodes(layer: relax.Var, flow: Dataflow) -> bool:

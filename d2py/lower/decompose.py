@@ -14,13 +14,10 @@ from d2py.graph.ir import (
     const,
     dtype_of,
     ints,
-    is_constant,
     op_name,
     shape_of,
     with_operands,
 )
-from d2py.graph.pairs import dequantized
-from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter, Rule
 from d2py.graph.sampling import nearest_indices, resize_positions, split_sizes
 from d2py.graph.windows import covering_window, window_of
@@ -97,30 +94,6 @@ def _average_pool(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     sums = op.nn.conv2d(x, weights, groups=channels, **covering_window(call).options())
     shares = 1 / window.divisors(shape_of(call)[2:], bool(attrs.count_include_pad))
     return op.multiply(sums, const(shares if np.ptp(shares) else shares[0, 0], "float32"))
-
-
-def _transposed_convolution(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
-    """With stride s, the outputs fall into s x s interleaved grids, each a plain convolution."""
-    x, weights, attrs = call.args[0], rewriter.value(call.args[1]), call.attrs
-    if op_name(weights) == "dequantize" and all(map(is_constant, weights.args)):
-        weights = const(dequantized(weights))
-    window = window_of(call)
-    if channel_axis(call) != 1 or not is_constant(weights) or window.dilation != (1, 1):
-        return None
-    w, groups, (sy, sx) = array_of(weights), attrs.groups, window.strides
-    (n, channels, *extent), size, crop = shape_of(call), window.extent, window.before
-    w = np.pad(w, [(0, 0), (0, 0), (0, -w.shape[2] % sy), (0, -w.shape[3] % sx)])
-    taps = w.shape[2] // sy, w.shape[3] // sx
-    w = w.reshape(groups, -1, channels // groups, taps[0], sy, taps[1], sx)[:, :, :, ::-1, :, ::-1]
-    w = w.transpose(0, 4, 6, 2, 1, 3, 5).reshape(channels * sy * sx, -1, *taps)
-    grid = [max(math.ceil((crop[i] + extent[i]) / s), size[i]) for i, s in enumerate((sy, sx))]
-    padding = [taps[0] - 1, taps[1] - 1, grid[0] - size[0], grid[1] - size[1]]
-    y = op.nn.conv2d(x, const(w), padding=padding, groups=groups)
-    y = op.permute_dims(
-        op.reshape(y, [n, groups, sy, sx, channels // groups, *grid]), [0, 5, 2, 6, 3, 1, 4]
-    )
-    y = op.permute_dims(op.reshape(y, [n, grid[0] * sy, grid[1] * sx, channels]), [0, 3, 1, 2])
-    return op.strided_slice(y, [2, 3], crop, [crop[0] + extent[0], crop[1] + extent[1]])
 
 
 def _layer_norm(call: relax.Call, _: Rewriter) -> relax.Expr:
@@ -219,7 +192,6 @@ RULES: dict[str, Rule] = {
     "nn.pad": _pad,
     "image.resize2d": _resize,
     "nn.avg_pool2d": _average_pool,
-    "nn.conv2d_transpose": _transposed_convolution,
     "nn.layer_norm": _layer_norm,
     "nn.group_norm": _group_norm,
     "nn.instance_norm": _group_norm,

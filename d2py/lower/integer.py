@@ -26,9 +26,8 @@ from d2py.graph.ir import (
 )
 from d2py.graph.operators import is_elementwise, only_copies, row_of
 from d2py.graph.pairs import BYTES, Grid
-from d2py.graph.patterns import channel_axis
+from d2py.graph.patterns import channel_axis, is_transposed, summing_in
 from d2py.graph.rewrite import Rewriter
-from d2py.graph.windows import window_of
 from d2py.lower.moves import concat_parts
 
 
@@ -99,7 +98,7 @@ def hoist_quantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
 def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """conv(s * (x - z), t * w) = s * t * conv(x - z, w), and likewise for a matmul."""
     name = op_name(call)
-    if name not in ("nn.conv2d", "matmul") or dtype_of(call) != "float32":
+    if not (name in ("nn.conv2d", "matmul") or is_transposed(call)) or dtype_of(call) != "float32":
         return None
     x, w = (rewriter.value(arg) for arg in call.args)
     data, weights = _grid(x, "dequantize"), _grid(w, "dequantize")
@@ -110,7 +109,7 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
         summed, produced, groups = rank - 1, weight_rank - 1, 1
         supported = min(rank, weight_rank) >= 2
     else:
-        summed, produced, groups = 1, 0, call.attrs.groups
+        summed, produced, groups = 1, int(is_transposed(call)), call.attrs.groups
         supported = channel_axis(call) == 1
     aligned = (data.is_uniform or data.axis == summed) and (
         weights.is_uniform or weights.axis == produced
@@ -122,17 +121,14 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if np.ptp(by_group, 1).any() or centred.min() < -128 or centred.max() > 127:
         return None
     channel = along(-1 if name == "matmul" else 1, len(shape_of(call)))
-    scale = np.repeat(by_group[:, 0], shape_of(w)[produced] // len(by_group))
-    scale = scale * (weights.scale[0] if weights.is_uniform else weights.scale)
+    outputs = shape_of(call)[-1 if name == "matmul" else 1]
+    # The groups of a transposed convolution share the axis that its weights' scales run along.
+    scale = np.repeat(by_group[:, 0], outputs // len(by_group)) * np.resize(weights.scale, outputs)
     zero = data.zero_point[:1] if data.is_uniform else data.zero_point
     shifted = op.subtract(
         op.astype(x.args[0], "int32"), const(zero.reshape(along(summed, rank)), "int32")
     )
-    if name == "matmul":
-        sums = op.matmul(shifted, const(centred, "int8"), out_dtype="int32")
-    else:
-        options = {"groups": groups, "out_dtype": "int32", **window_of(call).options()}
-        sums = op.nn.conv2d(shifted, const(centred, "int8"), **options)
+    sums = summing_in("int32", call, shifted, const(centred, "int8"))
     return op.multiply(op.astype(sums, "float32"), const(scale.reshape(channel)))
 
 

@@ -16,16 +16,17 @@ from d2py.graph.ir import (
     const,
     dtype_of,
     is_constant,
+    multiply_adds,
     op_name,
     reachable,
     shape_of,
     with_operands,
 )
 from d2py.graph.operators import only_copies
-from d2py.graph.patterns import channel_axis, decodes, is_depthwise
+from d2py.graph.patterns import channel_axis, decodes, is_depthwise, summing_in
 from d2py.graph.rewrite import Rewriter, rewrite
-from d2py.graph.windows import window_of
 from d2py.lower.integer import is_widening
+from d2py.lower.transposed import is_in_place
 
 # A shorter sum has little to gain, and is more often a change of coordinates than a trained layer.
 LEAST_TERMS = 16
@@ -69,7 +70,7 @@ def to_half(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
         if var in layers:
             # A depthwise layer's weights are too few to be worth rounding.
             weights = half(old.args[1], rewriter) if var in dense else old.args[1]
-            call = _summing_in_float32(call, half(old.args[0], rewriter), weights)
+            call = summing_in("float32", call, half(old.args[0], rewriter), weights)
         elif var in inner:
             call = with_operands(call, *(widened(x, rewriter) for x in old.args))
         result = rewriter.emit(call)
@@ -82,7 +83,8 @@ def to_half(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
 
 def _has_weights(call: relax.Expr) -> bool:
     """Whether `call` is a float32 convolution or dense layer, in the form that kernels take."""
-    if op_name(call) not in ("nn.conv2d", "matmul") or channel_axis(call) is None:
+    is_layer = op_name(call) in ("nn.conv2d", "matmul") or is_in_place(call)
+    if not is_layer or channel_axis(call) is None:
         return False
     is_float = {dtype_of(x) for x in (call, *call.args)} == {"float32"}
     return is_float and is_constant(call.args[1]) and all(shape_of(call))
@@ -96,8 +98,7 @@ def _is_dense(var: relax.Var, flow: Dataflow) -> bool:
     call = flow.value(var)
     if not _has_weights(call) or is_depthwise(call):
         return False
-    shape = shape_of(call.args[1])
-    terms = shape[0] if op_name(call) == "matmul" else math.prod(shape[1:])
+    terms = multiply_adds(call) / math.prod(shape_of(call))
     return terms >= LEAST_TERMS and not decodes(var, flow)
 
 
@@ -118,10 +119,3 @@ def _narrow_tensors(
         if var in inner and sources(var) and narrow.issuperset(sources(var)):
             narrow.add(var)
     return narrow
-
-
-def _summing_in_float32(layer: relax.Call, data: relax.Expr, weights: relax.Expr) -> relax.Call:
-    if op_name(layer) == "matmul":
-        return relax.op.matmul(data, weights, out_dtype="float32")
-    options = {"groups": layer.attrs.groups, **window_of(layer).options()}
-    return relax.op.nn.conv2d(data, weights, out_dtype="float32", **options)

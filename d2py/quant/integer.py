@@ -30,13 +30,13 @@ from d2py.graph.ir import (
 from d2py.graph.names import layer_name, layer_names
 from d2py.graph.operators import Function, only_copies, row_of
 from d2py.graph.pairs import grid_of
-from d2py.graph.patterns import channel_axis
+from d2py.graph.patterns import channel_axis, is_transposed, summing_in
 from d2py.graph.regions import inline_regions, partition_like
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.scales import as_affine
-from d2py.graph.windows import window_of
 from d2py.quant.masks import masked_tensors
 from d2py.quant.options import Options, QuantizationWarning
+from d2py.quant.plan import LAYERS
 
 # A smooth activation's gate is looked up in a table: its step, its steps from 0, and what 1 is.
 TABLE_STEP, TABLE_REACH, TABLE_ONE = 1 / 64, 640, 2**14
@@ -95,7 +95,7 @@ class _Lowering:
         elif op == "quantize" and known:
             graph.replace(var, self.quantize(known[0], value))
             return True
-        elif known and len(known) == len(data) and (inner or op in ("nn.conv2d", "matmul")):
+        elif known and len(known) == len(data) and (inner or op in LAYERS):
             found = None if var in self.masked else self.compute(value, *known)
         if found is not None:
             self.fixed[var] = found
@@ -110,7 +110,7 @@ class _Lowering:
         op, uniform = op_name(call), all(f.scale.size == 1 for f in (x, *more))
         if isinstance(call, relax.TupleGetItem):
             return x._replace(integers=self.emit(x.integers[call.index]))
-        if op in ("nn.conv2d", "matmul"):
+        if op in LAYERS:
             return self.layer(call, x, *more) if more else None
         if step := as_affine(call):
             return self.shifted(self.scaled(x, step.scale), step.shift)
@@ -189,11 +189,11 @@ class _Lowering:
         if {dtype_of(x.integers), dtype_of(w.integers)} != {"int8"} or x.scale.size > 1:
             return None
         if op_name(call) == "matmul":
-            sums = ops.matmul(x.integers, w.integers, out_dtype="int32")
             terms, outputs, shape = shape_of(x.integers)[-1], w.scale.shape[-1:], [-1]
-        elif channel_axis(call) is not None:
-            options = {"groups": call.attrs.groups, **window_of(call).options()}
-            sums = ops.nn.conv2d(x.integers, w.integers, **options, out_dtype="int32")
+        elif is_transposed(call):
+            terms = math.prod(shape_of(w.integers)) // shape_of(call)[1]
+            outputs, shape = w.scale.shape[1:2], along(1, 4)
+        elif op_name(call) == "nn.conv2d" and channel_axis(call) is not None:
             terms, outputs = math.prod(shape_of(w.integers)[1:]), w.scale.shape[:1]
             shape = along(1, 4)
         else:
@@ -201,6 +201,9 @@ class _Lowering:
         if math.prod(outputs) != w.scale.size:  # the scales must run along the output channels
             return None
         scale = x.scale.item() * w.scale.reshape(shape)
+        if is_transposed(call) and scale.size > 1:  # its groups share their scales
+            scale = np.resize(scale, (1, shape_of(call)[1], 1, 1))
+        sums = summing_in("int32", call, x.integers, w.integers)
         return Fixed(self.emit(sums), scale, scale * terms * 2**14)
 
     def scaled(self, x: Fixed, factor: np.ndarray) -> Fixed:

@@ -15,8 +15,8 @@ from d2py.graph import optimize
 from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, dtype_of, is_constant, op_name, operands, reachable, shape_of
 from d2py.graph.names import input_names, layer_name, layer_names
-from d2py.graph.operators import Kind, only_copies, row_of
-from d2py.graph.patterns import bias_after, channel_axis, decodes
+from d2py.graph.operators import CONVOLUTIONS, Kind, only_copies, row_of
+from d2py.graph.patterns import bias_after, channel_axis, decodes, is_transposed
 from d2py.graph.regions import inline_regions
 from d2py.graph.sampling import split_sizes
 from d2py.quant import masks
@@ -25,7 +25,8 @@ from d2py.quant.options import Options
 # Each int8 layer has its own copy of its weights. More copies than this, as for the steps of an
 # LSTM, would outweigh the one in float.
 MOST_COPIES = 4
-RESCALING = ("nn.conv2d", "matmul", "mean")  # these can take over a scale for each channel
+LAYERS = ("nn.conv2d", "nn.conv2d_transpose", "matmul")  # these have integer kernels
+RESCALING = (*LAYERS, "mean")  # these can take over a scale for each channel
 
 
 class Plan:
@@ -40,6 +41,7 @@ class Plan:
         moved: The tensors that are copies of 8-bit values, with the tensors that they copy from.
         seven_bit: The layers that give up a bit of their input, to run on a faster kernel.
         narrowed: The rounded tensors that those layers read.
+        upsampled: The rounded tensors that transposed convolutions read.
         results: For each layer, where the elementwise operators that follow it end.
         heads: The results of the last layers, where the model's noise is judged.
         outputs: The float outputs. For one that follows a ranking, what was ranked stands in.
@@ -78,6 +80,7 @@ class Plan:
         self.rounded = [var for var in self.order if var in roots]
         self.seven_bit = [layer for layer in self.int8_layers if layer in seven_bit]
         self.narrowed = self.read_by(self.seven_bit)
+        self.upsampled = self.read_by(v for v in self.int8_layers if is_transposed(flow.value(v)))
         self.moved: dict[relax.Var, list[relax.Var]] = {}
         for var in flow.values:
             sources = self.sources(var)
@@ -155,7 +158,7 @@ class Plan:
         rescale = all(self._fuses(user) or self.op(user) in RESCALING for user in users)
         if not self.policy.channel_scales and not (is_computed and rescale):
             return False
-        return self.options.equalize and (self.axis(var) == 1 or "nn.conv2d" not in ops)
+        return self.options.equalize and (self.axis(var) == 1 or ops.isdisjoint(CONVOLUTIONS))
 
     def _fuses(self, var: relax.Var) -> bool:
         """Whether a float line runs inside the kernel of one of its operands."""
@@ -175,8 +178,11 @@ class Plan:
             return "shares its weights with other steps"
         if op == "matmul" and len(self.data(layer)) == 2 and dtype_of(call) == "float32":
             return "multiplies two activations" if self.policy.has_floats else None
-        if op not in ("nn.conv2d", "matmul") or not weighted or channel_axis(call) is None:
+        has_kernel = op in ("nn.conv2d", "matmul") or is_transposed(call)
+        if not has_kernel or not weighted or channel_axis(call) is None:
             return f"this form of {op} has no int8 kernel"
+        if is_transposed(call) and call.attrs.groups == shape_of(call)[1] > 1:
+            return "all its channels would share one scale for their weights"
         if dtype_of(call) != "float32":
             return f"computes in {dtype_of(call)}"
         if layer in decoding and options.protects:

@@ -84,7 +84,8 @@ def _divergence(counts: np.ndarray, end: int, levels: int = 128) -> float:
 def tensor_grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
     """The grid for one of the tensors that `plan` rounds."""
     options, equalize = plan.options, plan.equalizes(var)
-    shifts = equalize and options.align
+    # Neighbouring outputs of a transposed convolution have other taps, so no bias undoes a shift.
+    shifts = equalize and options.align and var not in plan.upsampled
     # Only axis 1 can have a zero point for each channel.
     symmetric = not plan.policy.zero_points or (equalize and plan.axis(var) != 1)
     readers = [plan.flow.value(user) for user in plan.flow.users[var]]

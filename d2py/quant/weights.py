@@ -1,11 +1,14 @@
 """Rounding a layer's weights, and working out the error that this leaves."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tvm import relax
 
 from d2py.graph.ir import array_of, op_name, shape_of
 from d2py.graph.pairs import Grid
+from d2py.graph.patterns import is_transposed
 from d2py.graph.scales import scaled_weights
 from d2py.graph.windows import window_of
 from d2py.quant.options import Options
@@ -26,7 +29,8 @@ class Weights:
     ) -> None:
         self.layer, self.grid = layer, grid
         self.is_dense = op_name(layer) == "matmul"
-        self.axis = 1 if self.is_dense else 0  # of the output channels
+        self.is_transposed = is_transposed(layer)
+        self.axis = 1 if self.is_dense or self.is_transposed else 0  # of the output channels
         self.groups = 1 if self.is_dense else int(layer.attrs.groups)
         channels = shape_of(layer.args[0])[-1 if self.is_dense else 1]
         self.shares = np.resize(grid.scale / grid.scale.max(), channels)
@@ -38,7 +42,9 @@ class Weights:
         self.scale = np.where(peak > 1e-20, peak, peak.max() + 1e-20) / 127
         if options.weight_scale == "power2":
             self.scale = np.exp2(np.ceil(np.log2(self.scale)))
-        self.integers = _round(self.folded / self.scale)
+        steps = self.folded / self.scale
+        # A transposed convolution's taps go to different pixels, where no errors cancel.
+        self.integers = np.rint(steps).astype("int8") if self.is_transposed else _round(steps)
 
     def bias_correction(self, seen: Statistics | None) -> np.ndarray:
         """What to add to the bias: the input grid's offset, which the layer does not see, and
@@ -72,17 +78,22 @@ class Weights:
 
     def _apply(self, weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """The layer's outputs, were each row of `rows` the input at every tap."""
-        matrix = weights.T if self.is_dense else weights.sum((2, 3))
-        matrix = matrix.reshape(self.groups, -1, matrix.shape[1]).transpose(0, 2, 1)
+        matrix = weights if self.is_dense else weights.sum((2, 3))
+        matrix = matrix.reshape(self.groups, -1, matrix.shape[1])
+        matrix = matrix if self.axis == 1 else matrix.transpose(0, 2, 1)
         inputs = (rows / self.shares).reshape(len(rows), self.groups, -1).transpose(1, 0, 2)
         return (inputs @ matrix).transpose(1, 0, 2).reshape(len(rows), -1)
 
     def _coverage(self) -> np.ndarray:
-        """For each tap of the kernel, how often it falls on the input and not on the padding."""
+        """For each tap of the kernel, the share of the outputs to which it adds an input."""
         if self.is_dense:
             return np.ones(1, "float32")
         window, counts = window_of(self.layer), shape_of(self.layer)[2:]
-        shares = [window.counted(axis, count).mean(0) for axis, count in enumerate(counts)]
+        if self.is_transposed:  # the same window, sliding over the result
+            back, steps = replace(window, extent=counts), enumerate(window.extent)
+            shares = [back.counted(axis, count).sum(0) / counts[axis] for axis, count in steps]
+        else:
+            shares = [window.counted(axis, count).mean(0) for axis, count in enumerate(counts)]
         return np.outer(*shares).astype("float32")
 
 
