@@ -10,6 +10,7 @@ from d2py.graph.rewrite import rewrite
 from d2py.lower import integer
 from d2py.lower.decompose import decompose
 from d2py.lower.moves import rejoin_slices
+from d2py.lower.rescaling import fold_rescaling
 from d2py.lower.transposed import shuffle_phases
 
 
@@ -17,4 +18,5 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """An optimized module in the few operators that have kernels, with real integer layers."""
     mod = rewrite(mod, decompose)
     mod = rewrite(mod, *integer.RULES)
-    return rewrite(mod, integer.fold_dequantize, fold_constant, shuffle_phases, rejoin_slices)
+    rules = integer.fold_dequantize, fold_constant, shuffle_phases, rejoin_slices, fold_rescaling
+    return rewrite(mod, *rules)

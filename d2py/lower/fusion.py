@@ -8,6 +8,7 @@ from tvm import relax
 
 from d2py.graph.ir import HALVES, Dataflow, dtype_of, shape_of
 from d2py.graph.operators import is_selection
+from d2py.graph.pairs import BYTES
 from d2py.lower.integer import is_widening
 from d2py.lower.views import Halo
 
@@ -79,6 +80,8 @@ def fuse(flow: Dataflow, role_of: Callable[[relax.Expr], Role], enabled: bool) -
 def _can_join(group: Group, var: relax.Var, role: Role) -> bool:
     if role.family in ("move", "concat", "generic") or shape_of(var) != shape_of(group.result):
         return False
+    if group.anchor is not None and dtype_of(var) in BYTES:
+        return False  # another kernel's result: it had better store these bytes than its wide sums
     if role.family == "pointwise":
         return len(group.calls) < MOST_OPERATORS
     return group.anchor is None

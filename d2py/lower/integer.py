@@ -31,7 +31,7 @@ from d2py.graph.rewrite import Rewriter
 from d2py.lower.moves import concat_parts
 
 
-def _grid(call: relax.Expr, operator: str) -> Grid | None:
+def byte_grid(call: relax.Expr, operator: str) -> Grid | None:
     """The grid of `call`, if it is this operator, "quantize" or "dequantize", on bytes."""
     grid = pairs.grid_of(call) if op_name(call) == operator else None
     if grid is None or not is_elementwise(call) or not shape_of(call):
@@ -46,7 +46,7 @@ def sink_dequantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if follow is None or not only_copies(call) or not shape_of(call) or not all(shape_of(call)):
         return None
     source = rewriter.value(call.args[0])
-    grid = _grid(source, "dequantize")
+    grid = byte_grid(source, "dequantize")
     if grid is None:
         return None
     if not grid.is_uniform:
@@ -62,7 +62,7 @@ def concat_integers(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if op_name(call) != "concat" or not isinstance(call.args[0], relax.Tuple):
         return None
     parts = [rewriter.value(part) for part in call.args[0].fields]
-    first, *others = (_grid(part, "dequantize") for part in parts)
+    first, *others = (byte_grid(part, "dequantize") for part in parts)
     if not (first and first.is_uniform and all(part and part.equals(first) for part in others)):
         return None
     integers = [part.args[0] for part in parts]
@@ -76,7 +76,7 @@ def hoist_quantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
 
     def quantized(x: relax.Expr, grid: Grid) -> relax.Expr:
         source, dtype = rewriter.value(x), dtype_of(call)
-        undone = _grid(source, "dequantize")
+        undone = byte_grid(source, "dequantize")
         if undone and undone.equals(grid) and dtype_of(source.args[0]) == dtype:
             return source.args[0]
         if op_name(source) == "nn.relu" and np.all(grid.zero_point == np.iinfo(dtype).min):
@@ -91,7 +91,7 @@ def hoist_quantize(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
             return op.concat(kept, axis)
         return pairs.quantize(x, grid, dtype)
 
-    grid = _grid(call, "quantize")
+    grid = byte_grid(call, "quantize")
     return quantized(call.args[0], grid) if grid else None
 
 
@@ -101,7 +101,7 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if not (name in ("nn.conv2d", "matmul") or is_transposed(call)) or dtype_of(call) != "float32":
         return None
     x, w = (rewriter.value(arg) for arg in call.args)
-    data, weights = _grid(x, "dequantize"), _grid(w, "dequantize")
+    data, weights = byte_grid(x, "dequantize"), byte_grid(w, "dequantize")
     if data is None or weights is None or not is_constant(w.args[0]):
         return None
     rank, weight_rank = len(shape_of(x)), len(shape_of(w))

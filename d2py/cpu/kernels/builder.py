@@ -69,6 +69,17 @@ def pick(vectors: Sequence[Expr], lanes: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), list(lanes))
 
 
+def joined(vectors: Sequence[Expr]) -> Expr:
+    """One long vector. LLVM splits it into registers again, and takes those through each step side
+    by side, so that none waits for its own last result."""
+    return pick(vectors, range(sum(map(lanes_of, vectors))))
+
+
+def pieces(vector: Expr, lanes: int) -> list[Expr]:
+    """What `joined` made one vector of."""
+    return [pick([vector], range(i, i + lanes)) for i in range(0, lanes_of(vector), lanes)]
+
+
 def index_of(value: Index) -> Expr:
     """Addresses are 64-bit, like pointers: LLVM then folds a tile's offsets into its loads."""
     return tirx.const(0, "int64") + value

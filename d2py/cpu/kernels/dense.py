@@ -75,9 +75,7 @@ def dense(k: Kernel, data: View, weights: View, zero: np.ndarray, epilogue: Form
     data, weights, first, epilogue = _arranged(k, data, weights, zero, epilogue)
     product = Product(k, data, weights, first)
     with product.corners(product.outer) as at:
-        sums = product.sums(at)
-        with product.results(at, epilogue) as (finish, position, slot):
-            finish.store(k, position, product.trimmed(sums[slot]))
+        product.finish(at, product.sums(at), epilogue)
 
 
 def _arranged(

@@ -11,8 +11,9 @@ from tvm.tirx import Expr
 
 from d2py.cpu.kernels import vector_math as vm
 from d2py.cpu.kernels.builder import Kernel, bits_as, cast, element_of, like
+from d2py.cpu.kernels.packing import x86_bytes
 from d2py.graph.ir import dtype_of, op_name
-from d2py.graph.pairs import grid_of
+from d2py.graph.pairs import BYTES, grid_of
 
 
 class Site(NamedTuple):
@@ -58,23 +59,29 @@ def _softplus(at: Site, x: Expr) -> Expr:
     return tirx.Select(y > like(x, at.call.attrs.threshold), x, smooth * like(x, 1 / beta))
 
 
-def pair_operands(call: relax.Call, rough: bool) -> tuple[np.ndarray, np.ndarray]:
-    """The two constants that the formula of a `quantize` or a `dequantize` takes."""
+def pair_operands(call: relax.Call, rough: bool) -> tuple[np.ndarray, ...]:
+    """The two constants that the formula of a `quantize` or a `dequantize` takes. A rough
+    `quantize` that only rounds takes none."""
     grid = grid_of(call)
     assert grid is not None
     scale, zero = grid.shaped(call.ty.ndim)
     if op_name(call) == "dequantize":
         return scale, (-zero.astype("float32") * scale if rough else zero.astype("int32"))
-    zero = zero.astype("float32")
-    return (1 / scale, zero + np.float32(vm.ROUNDER)) if rough else (scale, zero)
+    if rough and np.all(scale == 1) and not zero.any():
+        return ()
+    return 1 / scale if rough else scale, zero.astype("float32")
 
 
-def _quantize(at: Site, x: Expr, scale: Expr, zero: Expr) -> Expr:
-    # The rough form is one multiply-add, which may round a tie the other way.
-    rounded = x * scale + zero if at.rough else at.k.let(x / scale + like(x, vm.ROUNDER)) + zero
-    limits = np.iinfo(dtype_of(at.call))
-    clamped = vm.clamp(at.k.let(rounded), vm.ROUNDER + limits.min, vm.ROUNDER + limits.max)
-    return cast(bits_as(at.k.let(clamped), "int32"), dtype_of(at.call))
+def _quantize(at: Site, x: Expr, *grid: Expr) -> Expr:
+    k, dtype, limits = at.k, dtype_of(at.call), np.iinfo(dtype_of(at.call))
+    if at.rough and grid:  # one multiply-add, which may round a tie the other way
+        x = k.let(x * grid[0] + grid[1])
+    if at.rough and k.isa.architecture == "x86_64" and dtype in BYTES:
+        return x86_bytes(k, x, dtype)
+    rounder = like(x, vm.ROUNDER)
+    rounded = x + rounder if at.rough else k.let(x / grid[0] + rounder) + grid[1]
+    clamped = vm.clamp(k.let(rounded), vm.ROUNDER + limits.min, vm.ROUNDER + limits.max)
+    return cast(bits_as(k.let(clamped), "int32"), dtype)
 
 
 def _dequantize(at: Site, q: Expr, scale: Expr, zero: Expr) -> Expr:

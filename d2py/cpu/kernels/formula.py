@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax, tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, lanes_of, splat
+from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, joined, lanes_of, pieces, splat
 from d2py.cpu.kernels.elementwise import FORMULAS, INSTRUCTIONS, Site, pair_operands
 from d2py.cpu.kernels.vector_math import clamp
 from d2py.graph.ir import along, array_of, dtype_of, is_constant, op_name, operands, shape_of
@@ -111,23 +111,29 @@ class Formula:
         self, k: Kernel, index: Sequence[Index], lanes: int, computed: Expr | None = None
     ) -> Expr:
         """The results from `index` on, along the last axis."""
+        return self._at_all(k, [index], lanes, computed)
+
+    def _at_all(
+        self, k: Kernel, indices: Sequence[Sequence[Index]], lanes: int, computed: Expr | None
+    ) -> Expr:
+        """The results from each of the `indices` on, joined into one vector."""
         reads = Counter(i for term in self.terms if isinstance(term, Apply) for i in term.terms)
         values: list[Expr] = []
         length = 0  # of the chain that TVM can see
         for position, term in enumerate(self.terms):
             if isinstance(term, Load):
-                value = self._load(k, term, index, lanes)
+                value = joined([self._load(k, term, index, lanes) for index in indices])
             elif isinstance(term, Apply):
                 value = self._apply(k, term, [values[i] for i in term.terms])
                 length += _instructions(term)
                 if length >= LONGEST_CHAIN and reads[position]:
                     value, length = k.fresh(value), 0
             elif isinstance(term, Held):
-                value = term.value
+                value = joined([term.value] * len(indices))
             elif isinstance(term, Computed):
                 value = cast(computed, term.dtype)
             else:
-                value = splat(tirx.const(term.item(), str(term.dtype)), lanes)
+                value = splat(tirx.const(term.item(), str(term.dtype)), lanes * len(indices))
             values.append(k.let(value) if reads[position] > 1 else value)
         return values[-1]
 
@@ -147,7 +153,16 @@ class Formula:
 
     def store(self, k: Kernel, index: Sequence[Index], computed: Expr) -> None:
         """Finishes a vector that a kernel has `computed`, and writes it out."""
-        k.store(self.outputs[0], index, self.at(k, index, lanes_of(computed), computed))
+        self.store_all(k, [index], [computed])
+
+    def store_all(
+        self, k: Kernel, indices: Sequence[Sequence[Index]], computed: Sequence[Expr]
+    ) -> None:
+        """The same for several vectors side by side, which is faster than one after another."""
+        lanes = lanes_of(computed[0])
+        results = k.let(self._at_all(k, indices, lanes, k.let(joined(computed))))
+        for index, result in zip(indices, pieces(results, lanes), strict=True):
+            k.store(self.outputs[0], index, result)
 
     def _load(self, k: Kernel, term: Load, index: Sequence[Index], lanes: int) -> Expr:
         view = self.inputs[term.view]

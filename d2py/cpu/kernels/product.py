@@ -19,6 +19,8 @@ from d2py.cpu.kernels.builder import (
     Index,
     Kernel,
     cast,
+    index_of,
+    joined,
     lanes_of,
     like,
     pick,
@@ -42,6 +44,7 @@ class Corner(NamedTuple):
     outer: list[Index]
     top: Index
     left: Index
+    turn: tuple[Index, int] | None = None  # which of its block's tiles it is, of how many
 
 
 class Product:
@@ -93,12 +96,18 @@ class Product:
         """The registers that hold the tile's sums, once its loop over the taps is through."""
         k = self.k
         sums = k.registers(math.prod(self.tile), self.first.dtype, self.lanes, "sums")
-        with self.each() as (_, _, v, slot):
+        with self.each() as (r, _, v, slot):
             start = like(sums[0], 0)
             if self.data.is_integer:
-                first = [at.block, *at.outer, at.top, at.left, v * k.isa.lanes]
+                first = [at.block, *at.outer, at.top + r, at.left, v * k.isa.lanes]
                 start = k.load(self.first, first, k.isa.lanes)
             k.set(sums, slot, start)
+        self.add_to(at, sums)
+        return sums
+
+    def add_to(self, at: Corner, sums: tirx.Buffer) -> None:
+        """The tile's loop over the taps."""
+        k = self.k
         if self.data.dtype == "bfloat16":
             self._add_pairs(at, sums)
         elif self.data.is_integer or math.prod(self.steps) <= LONG_SUM:
@@ -106,16 +115,15 @@ class Product:
                 self._add_products(at, tap, sums)
         else:
             self._add_in_runs(at, sums)
-        return sums
 
     def _add_products(
         self, at: Corner, tap: Sequence[Index], sums: tirx.Buffer, mask: int = -1
     ) -> None:
         k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
-        corner = [*at.outer, at.top, at.left]
         if self.is_packed and self.by_weights:
             self._prefetch(at, tap)
         with self.each() as (r, c, v, slot):
+            corner = [*at.outer, at.top + r, at.left]
             if self.is_packed:
                 starts = [(v * parts + part) * lanes for part in range(parts)]
                 w = [k.load(self.weights, [at.block, *corner, *tap, i], lanes) for i in starts]
@@ -133,9 +141,12 @@ class Product:
         reader = tirx.ceildiv(at.top, tile.rows) * across + tirx.ceildiv(at.left, tile.columns)
         step = sum(index * math.prod(self.steps[axis + 1 :]) for axis, index in enumerate(tap))
         width = self.weights.shape[-1]  # the words that one step reads
+        ahead = work.steps * width
+        if at.turn:  # the tile takes all of its block's weights, a set for each of its rows
+            (reader, readers), width, ahead = at.turn, width * tile.rows, self.weights.strides[0]
         share = tiles(width, readers)
         start = k.address(self.weights, [at.block, *at.outer, 0, 0, *[0] * len(tap), 0])
-        start += work.steps * width + (reader * work.steps + step) * share
+        start += ahead + (reader * work.steps + step) * share
         words = View(self.weights.storage, (math.prod(self.weights.storage.shape),), (1,))
         for word in range(0, share, LINE // WORD):
             k.prefetch(words, [start + word], level=2)
@@ -184,23 +195,24 @@ class Product:
         ):
             yield r, c, v, self._slot(r, c, v)
 
-    @contextmanager
-    def results(
-        self, at: Corner, epilogue: Formula, kind: int = ForKind.UNROLLED
-    ) -> Iterator[tuple[Formula, list[Index], Index]]:
-        """Loops over a tile's results. Yields the epilogue, its position, and the register."""
-        k, tile = self.k, self.tile
-        if epilogue.loop_kind == ForKind.SERIAL:
-            kind = ForKind.SERIAL
-        with k.loop(tile.vectors, "v", kind) as v:
-            channel = k.let(self.channel(at, v))
-            epilogue = epilogue.holding(k, channel, min(self.lanes, self.work.channels))
-            with (
-                k.loop(tile.rows, "r", kind) as r,
-                k.loop(tile.columns, "c", epilogue.loop_kind) as c,
-            ):
-                position = [*at.outer, at.top + r, at.left + c, channel]
-                yield epilogue, position, self._slot(r, c, v)
+    def finish(self, at: Corner, sums: tirx.Buffer, epilogue: Formula) -> None:
+        """Takes a tile's sums through the epilogue, a few registers at a time."""
+        k, tile, kind = self.k, self.tile, epilogue.loop_kind
+        pixels, vectors = tiling.finished_together(tile, self.work.channels, k.isa.lanes)
+        is_even = self.work.channels % (tile.vectors * self.lanes) == 0
+        run = vectors if is_even else 1  # of vectors whose channels follow each other
+        with (
+            k.loop(tile.vectors // vectors, "v", kind) as part,
+            k.loop(tile.rows * tile.columns // pixels, "pixel", kind) as group,
+        ):
+            indices, totals = [], []
+            for i, j in np.ndindex(pixels, vectors // run):
+                pixel, v = index_of(group * pixels + i), part * vectors + j
+                r, c = tirx.truncdiv(pixel, tile.columns), tirx.truncmod(pixel, tile.columns)
+                indices.append([*at.outer, at.top + r, at.left + c, self.channel(at, v)])
+                first = pixel * tile.vectors + v
+                totals.append(joined([self.trimmed(sums[first + n]) for n in range(run)]))
+            epilogue.store_all(k, indices, totals)
 
     def _slot(self, row: Index, column: Index, vector: Index) -> Index:
         return (row * self.tile.columns + column) * self.tile.vectors + vector

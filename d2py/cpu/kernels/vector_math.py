@@ -7,7 +7,7 @@ import numpy as np
 from tvm import tirx
 from tvm.tirx import Expr
 
-from d2py.cpu.kernels.builder import Kernel, bits_as, cast, lanes_of, like
+from d2py.cpu.kernels.builder import Kernel, bits_as, cast, joined, lanes_of, like, pieces
 
 # A float32 this large has no fraction: adding it rounds, and leaves an integer in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -90,7 +90,7 @@ def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
     if not rough:
         return numerator / (exp(k, x * like(x, -1)) + like(x, 1))
     t = k.let(x * like(x, -1 / math.log(2)))
-    if "avx512f" in k.isa.features and lanes_of(x) == k.isa.lanes:
+    if "avx512f" in k.isa.features and lanes_of(x) % k.isa.lanes == 0:
         # AVX-512 splits off a fraction, scales by a power of two, and inverts in one step each.
         fraction = _avx512(k, "mask.reduce.ps", t, tirx.const(9), rounding=True)  # t - floor(t)
         series = k.let(polynomial(fraction, _ROUGH_EXP2))
@@ -105,11 +105,15 @@ def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
 
 
 def _avx512(k: Kernel, name: str, x: Expr, *more: Expr, rounding: bool) -> Expr:
-    every_lane = [x, tirx.const(0xFFFF, "uint16")]
-    if rounding:
-        every_lane.append(tirx.const(4))  # the current rounding mode
-    name = f"llvm.x86.avx512.{name}.512"
-    return k.let(tirx.call_llvm_pure_intrin("float32x16", name, x, *more, *every_lane))
+    """An instruction, on each register of its operands."""
+    name, results = f"llvm.x86.avx512.{name}.512", []
+    for i, register in enumerate(pieces(x, 16)):
+        operands = [pieces(other, 16)[i] if lanes_of(other) > 1 else other for other in more]
+        operands += [register, tirx.const(0xFFFF, "uint16")]  # every lane
+        if rounding:
+            operands.append(tirx.const(4))  # the current rounding mode
+        results.append(k.let(tirx.call_llvm_pure_intrin("float32x16", name, register, *operands)))
+    return k.let(joined(results))
 
 
 def tanh(k: Kernel, x: Expr) -> Expr:

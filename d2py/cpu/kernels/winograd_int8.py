@@ -8,14 +8,16 @@ Taught in :doc:`/doc/kernels/network`.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
 
+from d2py.cpu.kernels import tiling
 from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
-from d2py.cpu.kernels.product import Product, starting_sums
+from d2py.cpu.kernels.product import WORD, Corner, Product, starting_sums
 from d2py.graph.ir import op_name, shape_of
 from d2py.graph.pairs import largest
 from d2py.graph.policy import Narrowing
@@ -24,10 +26,12 @@ from d2py.lower.views import CHANNELS_LAST, Halo, View
 
 BITS = 7
 TOP = largest(BITS)  # the largest pixel
-# Whole numbers in place of halves: the two middle lines are halved once they are summed.
-WEIGHT_TRANSFORM = np.array([[1, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 1]], "int8")
-OFFSETS = 128, 0, 128, 128  # make each line's differences fit an unsigned byte
+# Whole numbers in place of halves: the first two lines are halved once they are summed.
+WEIGHT_TRANSFORM = np.array([[1, 1, 1], [1, -1, 1], [1, 0, 0], [0, 0, 1]], "int8")
 LEAST_DEPTH = 32  # with fewer input channels, the transforms outweigh the saving
+MOST_DEPTH = 4096  # with more, a tile's lines would be too large for a thread's stack
+SCRATCH = 16 << 10  # bytes of lines that a task aims at
+FEW_WEIGHTS = 128 << 10  # so many stay in every core's cache
 
 
 def suits(call: relax.Call) -> bool:
@@ -36,7 +40,12 @@ def suits(call: relax.Call) -> bool:
         return False
     _, depth, *size = shape_of(call.args[1])
     is_plain = window_of(call).is_plain and call.attrs.groups == 1
-    return is_plain and size == [3, 3] and depth >= LEAST_DEPTH and shape_of(call)[2] >= 4
+    return (
+        is_plain
+        and size == [3, 3]
+        and LEAST_DEPTH <= depth <= MOST_DEPTH
+        and shape_of(call)[2] >= 4
+    )
 
 
 def reach(weights: np.ndarray) -> np.ndarray:
@@ -57,62 +66,98 @@ NARROWING = Narrowing(BITS, suits, lambda weights: reach(weights) * 127 / 124)
 def convolution(
     k: Kernel, image: View, weights: View, zero: np.ndarray, padding: Halo, epilogue: Formula
 ) -> None:
-    """Pixels over `TOP` count as `TOP`. `zero` is what stands for 0 in each channel."""
-    epilogue = epilogue.permute(CHANNELS_LAST)
-    (n, rows, columns, channels), depth = epilogue.shape, image.shape[1]
-    lines = View.allocate((4, n, tiles(rows, 2), columns + 2, depth), "uint8", (1, 2, 0, 3, 4))
-    _transform(k, image.permute(CHANNELS_LAST), zero, padding, rows, lines)
+    """Pixels over `TOP` count as `TOP`. `zero` is what stands for 0 in each channel.
 
-    windows = View(lines.storage, (*lines.shape[:3], columns, 3 * depth), lines.strides)
-    taps = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
-    taps = np.tensordot(WEIGHT_TRANSFORM, taps, 1).reshape(4, 1, 1, 1, 3 * depth, channels)
-    matrices = View.of(taps).broadcast((*windows.shape, channels))
-    zeros = np.array(_lines([np.tile(zero.astype("int32"), 3)] * 4)).reshape(4, 1, 1, 1, -1)
-    product = Product(k, windows, matrices, starting_sums(k, windows, matrices, zeros, 4))
+    A task transforms a stretch of four rows into its core's cache, and multiplies it there.
+    """
+    image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
+    (n, rows, columns, channels), depth = epilogue.shape, image.shape[-1]
+    pairs, steps = tiles(rows, 2), 2 * tiles(3 * depth, WORD)
+    work = tiling.Work(2, columns, channels, steps, n * pairs, k.isa.dot_registers, by_row=True)
+    tile = tiling.best_tile(work, k.isa, k.threads)
+    across, blocks = tiles(columns, tile.columns), tiles(channels, tile.vectors * k.isa.lanes)
+    # A task takes all the blocks of channels, unless the threads had better share out the weights.
+    by_weights = weights.size > image.size and weights.size > FEW_WEIGHTS
+    parts = blocks if by_weights or n * pairs * across < k.threads else 1
+    most = min(n * pairs * across * parts // (3 * k.threads), SCRATCH // (4 * depth * tile.columns))
+    run = tiles(across, tiles(across, max(most, 1)))
+    span = min(run * tile.columns, columns)
 
-    with product.corners([n]) as at:
-        size = math.prod(product.tile)
-        kept = k.registers(4 * size, "int32", product.lanes, "kept")
-        with k.loop(4, "line") as line:
-            sums = product.sums(at._replace(outer=[line, *at.outer]))
-            with product.each() as (*_, slot):
-                k.set(kept, line * size + slot, sums[slot])
-        with product.results(at, epilogue, tirx.ForKind.SERIAL) as (finish, position, slot):
-            m = [k.let(kept[line * size + slot]) for line in range(4)]
-            half = k.let((m[1] + m[2]) >> like(m[0], 1))  # of an even number
-            i, pair, column, channel = position
-            top = k.let(tile_start(pair, 2, rows))
-            for r, total in enumerate([m[0] + half, m[1] - half - m[3]]):
-                finish.store(k, [i, top + r, column, channel], product.trimmed(total))
+    extents = [parts, n, pairs, tiles(across, run)]
+    with k.tasks(extents, tiling.cycles(tile, work, k.isa, 1)) as (part, i, pair, chunk):
+        top, start = k.let(tile_start(pair, 2, rows)), k.let(tile_start(chunk, span, columns))
+        lines = k.scratch((4, span + 3, depth), "uint8")  # a last word may reach beyond its pixel
+        _transform(k, image, zero, [i, top - padding[0], start - padding[1]], lines)
+        product = _product(k, lines, weights, zero, tile)
+        product.by_weights = by_weights
+        with (
+            k.loop(blocks // parts, "block") as block,
+            k.stretch(chunk, run, across, "tile") as step,
+        ):
+            left = k.let(tile_start(step, tile.columns, columns), "left")
+            turn = pair * across + step, pairs * across
+            sums = _two_rows(product, Corner(part + block, [], 0, left - start, turn))
+            product.finish(Corner(part + block, [i], top, left), sums, epilogue)
 
 
 def _lines(d: Sequence[Any]) -> list[Any]:
-    """What the kernel stores for four rows of pixels. Bytes wrap around on the way."""
-    lines = d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]
-    return [line + offset for line, offset in zip(lines, OFFSETS, strict=True)]
+    """What the kernel stores for four rows of pixels. Bytes wrap around on the way, and 128 makes
+    each difference fit an unsigned one."""
+    return [d[1] + d[2], d[2] - d[1] + 128, d[0] - d[2] + 128, d[3] - d[1] + 128]
 
 
-def _transform(
-    k: Kernel, image: View, zero: np.ndarray, padding: Halo, rows: int, lines: View
-) -> None:
-    """Four lines for each pair of output rows, padding included."""
-    (_, n, pairs, columns, depth), (_, height, width, _) = lines.shape, image.shape
+def _transform(k: Kernel, image: View, zero: np.ndarray, corner: list[Index], lines: View) -> None:
+    """The lines of the four rows from `corner` on, which may lie in the padding."""
+    (_, columns, depth), (_, height, width, _), (i, top, left) = lines.shape, image.shape, corner
     lanes, zeros = min(4 * k.isa.lanes, depth), View.of(zero.astype("uint8"))
-    vectors = tiles(depth, lanes)
 
-    def nearest(position: Index, extent: int) -> tuple[Index, tirx.Expr]:
-        inside = k.let(tirx.min(tirx.max(index_of(position), 0), extent - 1))
-        return inside, tirx.EQ(inside, position)
+    def is_inside(y: Index, x: Index) -> tirx.Expr:
+        return tirx.all(index_of(y) >= 0, index_of(y) < height, x >= 0, x < width)
 
-    with k.tasks([n, pairs], 8 * n * pairs * columns * vectors) as (i, pair):
-        ys = [nearest(tile_start(pair, 2, rows) - padding[0] + r, height) for r in range(4)]
-        with k.loop(columns, "column") as column, k.loop(vectors, "vector") as vector:
-            x, has_column = nearest(column - padding[1], width)
-            channel = k.let(tile_start(vector, lanes, depth))
-            blank = k.let(k.load(zeros, [channel], lanes))
-            top, d = like(blank, TOP), []
-            for y, has_row in ys:
-                pixel = tirx.Min(k.let(k.load(image, [i, y, x, channel], lanes)), top)
-                d.append(k.let(tirx.Select(tirx.all(has_row, has_column), pixel, blank)))
-            for line, value in enumerate(_lines(d)):
-                k.store(lines, [line, i, pair, column, channel], value)
+    def write(column: Index, x: Index, masks: bool) -> None:
+        with k.loop(tiles(depth, lanes), "vector") as vector:
+            channel, d = (
+                k.let(tile_start(vector, lanes, depth)),
+                k.registers(4, "uint8", lanes, "d"),
+            )
+            for r in range(4):
+                k.set(d, r, k.load(zeros, [channel], lanes))
+                with k.when(is_inside(top + r, x)) if masks else nullcontext():
+                    pixel = k.load(image, [i, top + r, x, channel], lanes)
+                    k.set(d, r, tirx.Min(pixel, like(pixel, TOP)))
+            for line, value in enumerate(_lines([d[r] for r in range(4)])):
+                k.store(lines, [line, column, channel], value)
+
+    with k.loop(columns - 1, "column") as column:
+        x = k.let(left + column, "x")
+        is_whole = tirx.all(is_inside(top, x), is_inside(top + 3, x))
+        with k.when(is_whole):
+            write(column, x, masks=False)
+        with k.when(tirx.Not(is_whole)):
+            write(column, x, masks=True)
+
+
+def _product(k: Kernel, lines: View, weights: View, zero: np.ndarray, tile: tiling.Tile) -> Product:
+    """Of each line with its own transformed weights, in two rounds of two lines."""
+    (_, columns, depth), channels, pitch = lines.shape, weights.shape[0], lines.strides[0]
+    windows = View(lines.storage, (2, 2, columns - 3, 3 * depth), (2 * pitch, pitch, depth, 1))
+    taps = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
+    taps = np.tensordot(WEIGHT_TRANSFORM, taps, 1).reshape(2, 2, 1, 3 * depth, channels)
+    matrices = View.of(taps).broadcast((*windows.shape, channels))
+    zeros = np.array(_lines([np.tile(zero.astype("int32"), 3)] * 4)).reshape(2, 2, 1, -1)
+    first = starting_sums(k, windows, matrices, zeros, 3)
+    (m1, m2), (m0, m3) = first.array()  # the second round has no start of its own
+    shares = View.of(np.array([m1 + m0 + m3, m2 + m0 - m3]))
+    return Product(k, windows, matrices, shares.broadcast(first.shape), tile)
+
+
+def _two_rows(product: Product, at: Corner) -> tirx.Buffer:
+    """(m1 + m2) / 2 + m0 above (m1 - m2) / 2 + m3. The sums never leave their registers."""
+    k, size = product.k, math.prod(product.tile) // 2
+    sums = product.sums(at._replace(outer=[0]))
+    with k.loop(size, "slot", tirx.ForKind.UNROLLED) as slot:
+        half = k.let((sums[slot] + sums[size + slot]) >> like(sums[0], 1))  # of an even number
+        k.set(sums, size + slot, sums[slot] - half)
+        k.set(sums, slot, half)
+    product.add_to(at._replace(outer=[1]), sums)
+    return sums

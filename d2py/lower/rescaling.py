@@ -1,0 +1,89 @@
+"""Folding the scales, biases and zero points after an integer layer into one multiply-add.
+
+Taught in :doc:`/doc/kernels/integer-dot`.
+"""
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from d2py.graph import pairs
+from d2py.graph.ir import array_of, const, dtype_of, is_constant, op_name, operands, scalar
+from d2py.graph.operators import Kind, is_elementwise, row_of
+from d2py.graph.pairs import Grid
+from d2py.graph.rewrite import Rewriter
+from d2py.lower.integer import byte_grid, is_widening
+
+DEEPEST = 16  # elementwise lines between a layer and its `quantize`
+LARGEST = 1e12  # a gain or an offset beyond this is a mask's, and would swallow the other terms
+
+
+class _Sum:
+    """`sum(gain * tensor) + offset`, where the gains and the offset are constants."""
+
+    def __init__(self, rewriter: Rewriter, offset: np.ndarray) -> None:
+        self.rewriter, self.offset = rewriter, offset.astype("float64")
+        self.terms: list[tuple[relax.Expr, np.ndarray]] = []
+
+    def add(self, x: relax.Expr, gain: np.ndarray) -> None:
+        """Adds `gain * x`, multiplied out as far as `x` is linear."""
+        call = self.rewriter.value(x)
+        name = op_name(call) if self.rewriter.has_one_user(x) else ""
+        if is_constant(x):
+            self.offset = self.offset + gain * array_of(x)
+        elif grid := byte_grid(call, "dequantize"):
+            scale, zero = grid.shaped(call.ty.ndim)
+            self.terms.append((op.astype(call.args[0], "float32"), gain * scale))
+            self.offset = self.offset - gain * scale * zero
+        elif name == "add":
+            for operand in call.args:
+                self.add(operand, gain)
+        elif name == "multiply" and is_constant(call.args[1]):
+            self.add(call.args[0], gain * array_of(call.args[1]))
+        else:
+            self.terms.append((x, gain))
+
+
+def fold_rescaling(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """quantize(a * x + b) = round(a / scale * x + (b / scale + zero)), for any number of terms.
+
+    That may round a tie the other way, which only the result of an integer layer is allowed to.
+    """
+    grid = byte_grid(call, "quantize")
+    if grid is None or not _follows_integer_layer(call.args[0], rewriter):
+        return None
+    scale, zero = grid.shaped(call.ty.ndim)
+    total = _Sum(rewriter, zero)
+    total.add(call.args[0], 1 / scale.astype("float64"))
+    if len(total.terms) == 1 and _saturation_does(total, dtype_of(call)):
+        clipped, gain = total.terms.pop()
+        total.add(rewriter.value(clipped).args[0], gain)
+    if not all(np.abs(c).max() < LARGEST for c in (total.offset, *(g for _, g in total.terms))):
+        return None
+    result = const(total.offset, "float32")
+    for x, gain in total.terms:
+        result = op.add(op.multiply(x, const(gain, "float32")), result)
+    unit = Grid(np.ones(1, "float32"), np.zeros(1, dtype_of(call)))
+    return pairs.quantize(result, unit, dtype_of(call))
+
+
+def _saturation_does(total: _Sum, dtype: str) -> bool:
+    """Whether the sum's one term is a ReLU or a clip whose bounds round to the ends of a byte."""
+    (x, gain), limits = total.terms[0], np.iinfo(dtype)
+    call = total.rewriter.value(x)
+    if op_name(call) not in ("nn.relu", "clip") or not is_elementwise(call) or gain.min() <= 0:
+        return False
+    bounds = map(scalar, call.args[1:]) if op_name(call) == "clip" else (0, np.inf)
+    low, high = (np.rint(bound * gain + total.offset) for bound in bounds)
+    return total.rewriter.has_one_user(x) and low.max() <= limits.min and high.min() >= limits.max
+
+
+def _follows_integer_layer(x: relax.Expr, rewriter: Rewriter) -> bool:
+    todo = {x}
+    for _ in range(DEEPEST):
+        calls = [call for call in map(rewriter.value, todo) if isinstance(call, relax.Call)]
+        if any(row_of(call).kind == Kind.LAYER and dtype_of(call) == "int32" for call in calls):
+            return True
+        calls = [call for call in calls if is_elementwise(call) and not is_widening(call)]
+        todo = {operand for call in calls for operand in operands(call)}
+    return False
