@@ -10,7 +10,7 @@ endif
 export STRICT
 export PATH := $(BIN):$(PATH)
 
-.PHONY: book page new lab test test-site lint format types bench clean help
+.PHONY: book page new lab test test-site test-install lint format types bench clean help
 
 book: $(READY) ## Execute every page and build the site
 	@"$(BIN)/python" -m tools build
@@ -32,6 +32,9 @@ test: $(READY) ## Test the package
 
 test-site: book ## Test the built site in Chromium, and its notebooks outside the checkout
 	"$(BIN)/python" -m pytest -m site tests/site $(ARGS)
+
+test-install: $(READY) ## Test the run-only install in a new environment
+	"$(BIN)/python" -m pytest -m install tests/runtime $(ARGS)
 
 lint: $(READY) ## Check the style of the code and of the pages' cells
 	"$(BIN)/ruff" check

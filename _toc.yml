@@ -54,11 +54,14 @@ chapters:
       - file: doc/yolo/int8
   - file: doc/deploy/index
     sections:
+      - file: doc/deploy/your-model
       - file: doc/deploy/save-load
+      - file: doc/deploy/variants
+      - file: doc/deploy/small-install
+      - file: doc/deploy/service
       - file: doc/deploy/cpp
       - file: doc/deploy/arm
       - file: doc/deploy/rpc
-      - file: doc/deploy/your-model
   - file: doc/reference/index
     sections:
       - file: doc/reference/from-relay

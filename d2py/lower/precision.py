@@ -113,7 +113,9 @@ def _narrow_tensors(
     narrow = {data for layer in layers for data in flow.data(layer)}
     # Squeeze-excite pools a large image and then scales it, and so has to store it in between.
     pooled = [x for var in inner if op_name(flow.value(var)) == "mean" for x in flow.data(var)]
-    narrow |= {x for x in pooled if x.ty.ndim == 4 and dtype_of(x) == "float32" and len(flow.users[x]) > 1}
+    narrow |= {
+        x for x in pooled if x.ty.ndim == 4 and dtype_of(x) == "float32" and len(flow.users[x]) > 1
+    }
     narrow |= reachable(narrow, sources)
     for var in flow.values:
         if var in inner and sources(var) and narrow.issuperset(sources(var)):
