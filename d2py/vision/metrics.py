@@ -112,7 +112,8 @@ class Matches:
             name = names[index] if index < len(names) else str(index)
             rows.append(ClassScore(index, name, self.objects[index], *(100 * shares).tolist()))
         means = np.mean([[row.ap, row.ap50, row.precision, row.recall] for row in rows], axis=0)
-        return Score(*means.tolist(), confidence=float(_CONFIDENCES[peak]), classes=tuple(rows))
+        ap, ap50, mean_precision, mean_recall = means.tolist()
+        return Score(ap, ap50, mean_precision, mean_recall, float(_CONFIDENCES[peak]), tuple(rows))
 
 
 def mean_average_precision(
