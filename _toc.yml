@@ -33,6 +33,7 @@ chapters:
       - file: doc/quantization/mobilenet
       - file: doc/quantization/without-data
       - file: doc/quantization/qdq
+      - file: doc/quantization/bf16
   - file: doc/accelerators/index
     sections:
       - file: doc/accelerators/partition

@@ -18,6 +18,7 @@ from d2py.graph.ir import (
     is_constant,
     multiply_adds,
     op_name,
+    operands,
     reachable,
     shape_of,
     with_operands,
@@ -57,13 +58,15 @@ def to_half(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
 
     def widened(x: relax.Expr, rewriter: Rewriter) -> relax.Expr:
         """Reads the 16-bit tensor if there is one, so that the float32 one need not be stored."""
+        if isinstance(x, relax.Tuple):
+            return relax.Tuple([widened(field, rewriter) for field in x.fields])
         if x in halves and op_name(flow.value(x)) and not is_widening(flow.value(x)):
             return relax.op.astype(halves[x], "float32")
         return rewriter.new(x)
 
     def rule(call: relax.Call, rewriter: Rewriter) -> relax.Expr:
         var, old = rewriter.var, flow.value(rewriter.var)
-        if var in narrow and only_copies(call):
+        if var in narrow and _is_copy(old):
             copy = with_operands(call, half(old.args[0], rewriter), *call.args[1:])
             halves[var] = rewriter.emit(copy)
             return call  # dead code, unless the model's tail reads it
@@ -79,6 +82,19 @@ def to_half(mod: tvm.IRModule, dtype: str) -> tvm.IRModule:
         return result
 
     return rewrite(mod, rule)
+
+
+def _is_copy(call: relax.Expr) -> bool:
+    """Whether `call` can as well work on 16-bit tensors, since it computes no new values.
+
+    The forms that are left to TVM's own kernels do not count, as those lack some 16-bit operations.
+    """
+    if not only_copies(call) or op_name(call) == "image.resize2d":
+        return False
+    if op_name(call) == "nn.max_pool2d" and {call.attrs.layout, call.attrs.out_layout} != {"NCHW"}:
+        return False
+    tensors = (call, *operands(call))
+    return all(isinstance(x.ty, relax.TensorType) and all(shape_of(x)) for x in tensors)
 
 
 def _has_weights(call: relax.Expr) -> bool:
@@ -108,7 +124,7 @@ def _narrow_tensors(
     """What the layers read, all that it is copied from, and the other copies of that."""
 
     def sources(var: relax.Var) -> list[relax.Var]:
-        return flow.data(var) if only_copies(flow.value(var)) else []
+        return flow.data(var) if _is_copy(flow.value(var)) else []
 
     narrow = {data for layer in layers for data in flow.data(layer)}
     # Squeeze-excite pools a large image and then scales it, and so has to store it in between.

@@ -84,15 +84,8 @@ STEPS = [
 ]
 
 
-@settings(max_examples=40)
-@given(
-    st.integers(4, 16),
-    targets,
-    threads,
-    st.sampled_from([(), (), (), ["fusion"], ["placement"]]),
-    generators,
-)
-def test_random_graphs(length, target, threads, without, rng):
+def random_graph(rng, length, steps=STEPS):
+    """A module, an input for it, and PyTorch's outputs."""
     image, expected = normal(rng, int(rng.integers(1, 3)), 8, 7, 10), []
 
     def body(x):
@@ -103,13 +96,26 @@ def test_random_graphs(length, target, threads, without, rng):
             return fitting[-min(int(rng.geometric(0.5)), len(fitting))]
 
         for _ in range(length):
-            ours, theirs = STEPS[rng.integers(len(STEPS))](rng, pick)
+            ours, theirs = steps[rng.integers(len(steps))](rng, pick)
             tensors.append((relax.BlockBuilder.current().emit(ours), theirs))
         results = [tensors[-1], pick(), pick()]
         expected.extend(theirs for _, theirs in results)
         return [ours for ours, _ in results]
 
-    model = d2py.build(module(body, image), target, threads, without)
+    return module(body, image), image, expected
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(4, 16),
+    targets,
+    threads,
+    st.sampled_from([(), (), (), ["fusion"], ["placement"]]),
+    generators,
+)
+def test_random_graphs(length, target, threads, without, rng):
+    mod, image, expected = random_graph(rng, length)
+    model = d2py.build(mod, target, threads, without)
     model(image + 5)
     outputs = model(image)
     for position, (actual, wanted) in enumerate(zip(outputs, expected, strict=True)):
