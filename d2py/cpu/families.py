@@ -6,14 +6,16 @@ from collections.abc import Collection
 from tvm import relax
 
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import winograd_int8
+from d2py.cpu.kernels import attention, winograd_int8
 from d2py.cpu.kernels.rows import row_axes
 from d2py.cpu.kernels.winograd_choice import method_for
+from d2py.graph.attention import attention_at
 from d2py.graph.ir import Dataflow, array_of, dtype_of, is_constant, op_name, operands, shape_of
 from d2py.graph.operators import Kind, is_elementwise, row_of
 from d2py.graph.pairs import BYTES, bits_of
 from d2py.graph.patterns import channel_axis, is_depthwise
 from d2py.graph.windows import window_of
+from d2py.lower.attention import stored
 from d2py.lower.fusion import Role
 from d2py.lower.integer import layer_data
 from d2py.lower.transposed import is_in_place, phases_of
@@ -36,6 +38,8 @@ def role_of(
         return Role("move", tensors)
     if is_elementwise(call) or (isa.bf16 and _converts_bf16(call)):
         return Role("pointwise", tensors)
+    if "fusion" not in without and (role := _attention_role(call, flow, isa)):
+        return role
     is_layer = op in ("nn.conv2d", "matmul") or is_in_place(call)
     if is_layer and min(len(shape_of(t)) for t in tensors) >= 2:
         data, weights = layer_data(call, flow)[0], call.args[1]
@@ -62,6 +66,25 @@ def role_of(
 def _converts_bf16(call: relax.Expr) -> bool:
     types = {dtype_of(x) for x in (call, *operands(call))}
     return op_name(call) == "astype" and types == {"bfloat16", "float32"}
+
+
+def _attention_role(call: relax.Call, flow: Dataflow, isa: InstructionSet) -> Role | None:
+    """The second product's kernel takes on all the lines from the first one on."""
+    found = attention_at(call, flow)
+    if found is None or found.is_transposed or "reshape" in map(op_name, found.steps.values()):
+        return None
+    *_, count, depth = shape_of(found.queries)
+    if count < isa.lanes or max(depth, shape_of(call)[-1]) > attention.WIDEST:
+        return None
+    queries, keys, values = (stored(x, flow) for x in found.operands)
+    types = {dtype_of(queries), dtype_of(keys)}
+    # The kernel leaves the keys' bytes uncentred, which shifts all of a query's scores alike.
+    are_bytes = types <= set(BYTES) and found.ignores_shifts
+    if depth % 4 or not (are_bytes or (types == {"bfloat16"} and isa.bf16)):
+        queries, keys = found.queries, found.keys
+    if not (isa.pairs if dtype_of(values) in BYTES else isa.bf16):
+        values = found.values
+    return Role("attention", [queries, keys, values, *found.masks])
 
 
 def _convolution_role(

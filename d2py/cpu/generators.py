@@ -1,6 +1,7 @@
 """For each family of kernels, the layouts that it needs and the generator that writes it."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from functools import partial
 
 from tvm import relax
@@ -8,12 +9,14 @@ from tvm import relax
 from d2py.cpu.families import role_of
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels import dense, transposed, winograd, winograd_int8
+from d2py.cpu.kernels.attention import Heads, attention
 from d2py.cpu.kernels.formula import formula
 from d2py.cpu.kernels.pointwise import pointwise
 from d2py.cpu.kernels.rows import row_axes, rowwise
 from d2py.cpu.kernels.window import window
 from d2py.cpu.kernels.winograd_choice import method_for
 from d2py.cpu.schedule import Schedule, Step
+from d2py.graph.attention import attention_at, turn
 from d2py.graph.ir import Dataflow, array_of, dtype_of, multiply_adds, op_name, shape_of
 from d2py.graph.names import layer_name
 from d2py.graph.operators import Kind, row_of
@@ -61,6 +64,10 @@ def _is_rough(group: Group) -> bool:
     """
     if group.role.family == "generic":
         return False
+    if group.role.family == "attention":
+        return dtype_of(group.result) in BYTES and dtype_of(group.role.reads[0]) in BYTES
+    if group.anchor is not None and op_name(group.calls[group.anchor]) == "nn.layer_norm":
+        return dtype_of(group.result) in BYTES
     if dtype_of(group.result) == "bfloat16":
         return group.anchor is not None and dtype_of(group.role.reads[0]) == "bfloat16"
     return dtype_of(group.result) in BYTES and dtype_of(group.head) == "int32"
@@ -143,6 +150,28 @@ def _packing_cost(view: View) -> tuple[bool, int]:
     return view.shape[-1] < 4, 0 if view.is_constant or view.is_contiguous(-1) else view.size
 
 
+def _attention(s: Schedule, group: Group, call: relax.Call) -> None:
+    found, (*batch, _, _) = attention_at(call, s.flow), shape_of(call)
+    assert found is not None
+    queries, keys, values = map(s.view, group.role.reads[:3])
+    keys, last = _transposed(keys), len(batch) + 1
+
+    def readable(view: View, in_rows: bool) -> View:
+        if in_rows or view.is_constant:
+            view = s.arranged(group, view, range(len(view.shape)), in_arena=view.is_constant)
+        return view.broadcast((*batch, *view.shape[-2:]))
+
+    queries, keys = (readable(view, view.is_narrow) for view in (queries, keys))
+    values, (product, *_, softmax) = readable(values, True), found.lines
+    scores = formula(found.lines[softmax].args[0], found.steps, s.view, product)
+    # Heads go back where the queries' came from, so that joining them takes no copy.
+    epilogue = s.epilogue(group, [*(axis for axis in queries.order if axis != last), last])
+    scores = scores.permute(turn(call))
+    whole = replace(group, calls=group.calls | dict(reversed(found.lines.items())))
+    with s.kernel(whole, "attention", queries, keys, values, scores, epilogue) as k:
+        attention(k, Heads(queries, keys, values, scores, epilogue, found.is_guarded))
+
+
 def _rows(s: Schedule, group: Group, call: relax.Call) -> None:
     source = formula(call.args[0], group.calls, s.view)
     order = list(source.main_input.order)
@@ -208,6 +237,7 @@ GENERATORS: dict[str, Callable[[Schedule, Group, relax.Call], None]] = {
     "seven_bit": _seven_bit,
     "window": _window,
     "matmul": _matmul,
+    "attention": _attention,
     "rows": _rows,
     "expectation": _expectation,
     "pointwise": _pointwise,

@@ -29,7 +29,7 @@ class InstructionSet:
     dot: Dot
     dot_registers: int = 1  # how many registers each operand of `dot` fills
     dot_pixels: str = "uint8"  # its weights are always int8
-    pairs: Pairs | None = None  # where 16-bit products cost no more than 8-bit ones
+    pairs: Pairs | None = None  # where 16-bit products are faster than those of floats
     bf16: bool = False  # whether it has the instructions of `d2py.cpu.bf16`
     triple: str = ""
 
@@ -67,10 +67,10 @@ _BF16 = (*_AVX512, "avx512vnni", "avx512bf16")
 INSTRUCTION_SETS = {
     row.name: row
     for row in (
-        InstructionSet("avx512-bf16", "x86_64", _BF16, 16, 32, _VNNI512, bf16=True),
-        InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512),
+        InstructionSet("avx512-bf16", "x86_64", _BF16, 16, 32, _VNNI512, pairs=_MADD512, bf16=True),
+        InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512, pairs=_MADD512),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 32, widening(_MADD512), 2, pairs=_MADD512),
-        InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256),
+        InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256, pairs=_MADD256),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 16, widening(_MADD256), 2, pairs=_MADD256),
         InstructionSet("neon-dot", "aarch64", ("neon", "dotprod"), 4, 32, _SDOT, dot_pixels="int8"),
         InstructionSet("neon", "aarch64", ("neon",), 4, 32, widening(neon_pairs), dot_registers=2),

@@ -96,6 +96,8 @@ class Graph(Protocol):
 
     def value(self, expr: relax.Expr) -> relax.Expr: ...
 
+    def has_one_user(self, var: relax.Expr) -> bool: ...
+
 
 class Dataflow:
     """An index of one function: what defines each variable, who reads it, and what is returned."""
@@ -116,6 +118,10 @@ class Dataflow:
         """The operands of a line that are not constant."""
         value = self.values.get(var)
         return [] if value is None else [x for x in operands(value) if not is_constant(x)]
+
+    def has_one_user(self, var: relax.Expr) -> bool:
+        """Whether only one line reads this variable, and the function does not return it."""
+        return len(self.users[var]) == 1 and not any(map(var.same_as, self.outputs))
 
     def _leaves(self, expr: relax.Expr) -> list[relax.Expr]:
         value = self.value(expr)

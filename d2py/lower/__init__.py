@@ -8,7 +8,9 @@ import tvm
 from d2py.graph.constants import fold_constant
 from d2py.graph.rewrite import rewrite
 from d2py.lower import integer
+from d2py.lower.attention import plain_attention
 from d2py.lower.decompose import decompose
+from d2py.lower.hoisting import hoist_elementwise
 from d2py.lower.moves import rejoin_slices
 from d2py.lower.rescaling import fold_rescaling
 from d2py.lower.transposed import shuffle_phases
@@ -17,6 +19,6 @@ from d2py.lower.transposed import shuffle_phases
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     """An optimized module in the few operators that have kernels, with real integer layers."""
     mod = rewrite(mod, decompose)
-    mod = rewrite(mod, *integer.RULES)
+    mod = rewrite(mod, *integer.RULES, plain_attention)
     rules = integer.fold_dequantize, fold_constant, shuffle_phases, rejoin_slices, fold_rescaling
-    return rewrite(mod, *rules)
+    return rewrite(mod, *rules, hoist_elementwise)

@@ -6,7 +6,9 @@ from d2py.graph.ir import op_name, shape_of
 from d2py.graph.operators import RESHAPES
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation, slices
-from d2py.lower.views import View
+from d2py.lower.views import Storage, View
+
+Shape = tuple[int, ...]
 
 
 def cuts(call: relax.Call) -> dict[int, range]:
@@ -31,6 +33,14 @@ def moved(call: relax.Call, view: View) -> View | None:
     for axis, kept in cuts(call).items():
         view = view.slice(axis, kept.start, len(kept), kept.step)
     return view
+
+
+def carried(shape: Shape, old: Shape, new: Shape) -> Shape | None:
+    """The shape in which a tensor that broadcasts to `old` does so to `old` reshaped as `new`."""
+    view = View.whole(Storage(shape, "uint8")).broadcast(old).try_reshape(new)
+    if view is None:
+        return None
+    return tuple(size if step else 1 for size, step in zip(new, view.strides, strict=True))
 
 
 def concat_parts(call: relax.Call) -> tuple[int, list[tuple[relax.Expr, int]]]:

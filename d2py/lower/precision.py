@@ -10,6 +10,7 @@ import math
 import tvm
 from tvm import relax
 
+from d2py.graph.attention import attention_at
 from d2py.graph.ir import (
     Dataflow,
     array_of,
@@ -121,7 +122,7 @@ def _is_dense(var: relax.Var, flow: Dataflow) -> bool:
 def _narrow_tensors(
     flow: Dataflow, layers: set[relax.Var], inner: set[relax.Var]
 ) -> set[relax.Var]:
-    """What the layers read, all that it is copied from, and the other copies of that."""
+    """What the layers and attention read, all that it is copied from, and the other copies of that."""
 
     def sources(var: relax.Var) -> list[relax.Var]:
         return flow.data(var) if _is_copy(flow.value(var)) else []
@@ -132,6 +133,8 @@ def _narrow_tensors(
     narrow |= {
         x for x in pooled if x.ty.ndim == 4 and dtype_of(x) == "float32" and len(flow.users[x]) > 1
     }
+    attentions = filter(None, (attention_at(flow.value(var), flow) for var in inner))
+    narrow |= {x for found in attentions for x in found.operands if not is_constant(x)}
     narrow |= reachable(narrow, sources)
     for var in flow.values:
         if var in inner and sources(var) and narrow.issuperset(sources(var)):

@@ -79,7 +79,7 @@ def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threa
     np.testing.assert_array_equal(run(body, x, target=target, threads=threads), expected)
 
 
-@pytest.mark.parametrize("target", [name for name in RUNNABLE if INSTRUCTION_SETS[name].pairs])
+@pytest.mark.parametrize("target", [name for name in RUNNABLE if name in ("avx512", "avx2")])
 @settings(max_examples=10)
 @given(
     st.tuples(st.integers(1, 2), st.integers(24, 70), st.integers(14, 21), st.integers(14, 21)),

@@ -268,6 +268,12 @@ class Kernel:
         elements = tirx.Ramp(address, 1, 4 // view.storage.itemsize)
         return tirx.reinterpret("int32", tirx.BufferLoad(self._buffer(view.storage), [elements]))
 
+    def write_words(self, view: View, address: Index, words: Expr) -> None:
+        """Stores 32-bit lanes as they are, over the elements of a narrow type."""
+        buffer, lanes = self._buffer(view.storage), lanes_of(words) * 4 // view.storage.itemsize
+        elements = tirx.reinterpret(vector_type(str(buffer.dtype), lanes), words)
+        self.emit(tirx.BufferStore(buffer, elements, [tirx.Ramp(address, 1, lanes)]))
+
     def write(self, view: View, address: Index, value: Expr, stride: int = 1) -> None:
         buffer, lanes = self._buffer(view.storage), lanes_of(value)
         address = address if lanes == 1 else tirx.Ramp(address, stride, lanes)

@@ -40,11 +40,6 @@ def _leaky(x: Expr, slope: Expr) -> Expr:
     return tirx.Select(x < like(x, 0), x * slope, x)
 
 
-def _gelu(at: Site, x: Expr) -> Expr:
-    half = x * like(x, 0.5)
-    return half * vm.erf(at.k, at.k.let(x * like(x, math.sqrt(0.5)))) + half
-
-
 def _gelu_tanh(at: Site, x: Expr) -> Expr:
     gain = 2 * math.sqrt(2 / math.pi)
     inner = x * vm.polynomial(x * x, [gain, gain * 0.044715])
@@ -124,7 +119,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
     "erf": lambda at, x: vm.erf(at.k, x),
     "sigmoid": lambda at, x: vm.over_one_plus_exp(at.k, like(x, 1), x, at.rough),
     "nn.silu": lambda at, x: vm.over_one_plus_exp(at.k, x, x, at.rough),
-    "nn.gelu": _gelu,
+    "nn.gelu": lambda at, x: vm.gelu(at.k, x, at.rough),
     "nn.softplus": _softplus,
     "nn.gelu_tanh": _gelu_tanh,
     "nn.leakyrelu": lambda at, x: _leaky(x, like(x, at.call.attrs.alpha)),
@@ -132,7 +127,7 @@ FORMULAS: dict[str, Callable[..., Expr]] = {
 }
 #: About how many instructions the long ones take. `power` calls the C library for each lane.
 INSTRUCTIONS = {
-    **dict.fromkeys(("exp", "sigmoid", "nn.silu", "nn.gelu_tanh"), 20),
-    **dict.fromkeys(("log", "tanh", "erf", "nn.gelu", "nn.softplus"), 35),
+    **dict.fromkeys(("exp", "sigmoid", "nn.silu", "nn.gelu", "nn.gelu_tanh"), 20),
+    **dict.fromkeys(("log", "tanh", "erf", "nn.softplus"), 35),
     "power": 200,
 }

@@ -233,9 +233,10 @@ def starting_sums(k: Kernel, data: View, weights: View, zero: np.ndarray, rank: 
     """What each sum over the axes from `rank` on starts from.
 
     As `sum((x - zero) * w) = sum(x * w) - sum(zero * w)`, zero points cost nothing at run time.
+    Weights that a kernel has packed into words itself get no such correction.
     """
-    first = np.zeros(weights.shape[-1], "float32")
-    if data.is_integer:
+    first = np.zeros(weights.shape[-1], "int32" if data.is_integer else "float32")
+    if data.is_integer and weights.is_constant:
         is_byte = data.storage.itemsize == 1
         flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(data.dtype).min if is_byte else 0
         products = (zero.astype("int32") + flip)[..., None] * weights.array()

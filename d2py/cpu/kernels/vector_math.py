@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from tvm import tirx
@@ -38,6 +39,7 @@ def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     return result
 
 
+@cache
 def _series(base: float, degree: int, low: float, high: float) -> list[float]:
     """A polynomial with a small relative error for base**x, that is exactly 1 at 0."""
     x = low + (high - low) * (1 + np.cos(np.pi * (np.arange(64) + 0.5) / 64)) / 2
@@ -46,7 +48,6 @@ def _series(base: float, degree: int, low: float, high: float) -> list[float]:
 
 
 _EXP = _series(math.e, 5, -math.log(2) / 2, math.log(2) / 2)  # within 1e-7
-_ROUGH_EXP2, _ROUGH_CENTRED_EXP2 = _series(2.0, 2, 0, 1), _series(2.0, 2, -0.5, 0.5)  # 3e-3
 
 
 def exp(k: Kernel, x: Expr) -> Expr:
@@ -89,19 +90,53 @@ def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
     """
     if not rough:
         return numerator / (exp(k, x * like(x, -1)) + like(x, 1))
-    t = k.let(x * like(x, -1 / math.log(2)))
-    if "avx512f" in k.isa.features and lanes_of(x) % k.isa.lanes == 0:
-        # AVX-512 splits off a fraction, scales by a power of two, and inverts in one step each.
-        fraction = _avx512(k, "mask.reduce.ps", t, tirx.const(9), rounding=True)  # t - floor(t)
-        series = k.let(polynomial(fraction, _ROUGH_EXP2))
-        total = k.let(_avx512(k, "mask.scalef.ps", series, t, rounding=True) + like(x, 1))
+    total = k.let(rough_exp2(k, x * like(x, -1 / math.log(2))) + like(x, 1))
+    if _has_avx512(k, x):
         return numerator * _avx512(k, "rcp14.ps", total, rounding=False)
-    t = k.let(clamp(t, -100, 100))
-    rounded = k.let(t + like(x, ROUNDER + 127))
-    fraction = k.let(t - (rounded - like(x, ROUNDER + 127)))
+    return numerator / total
+
+
+def rough_exp2(k: Kernel, t: Expr) -> Expr:
+    """2**t, within 0.3%."""
+    return _exp2(k, t, 2)
+
+
+def _exp2(k: Kernel, t: Expr, degree: int) -> Expr:
+    """2**t = 2**n * 2**fraction, with n whole and a polynomial for the fraction."""
+    if _has_avx512(k, t):  # it splits off a fraction, and scales by 2**n, in one step each
+        t = k.let(t)
+        fraction = _avx512(k, "mask.reduce.ps", t, tirx.const(9), rounding=True)  # t - floor(t)
+        series = k.let(polynomial(fraction, _series(2.0, degree, 0, 1)))
+        return _avx512(k, "mask.scalef.ps", series, t, rounding=True)
+    t = k.let(clamp(t, -127, 100))  # an exponent of -127 makes the power 0
+    rounded = k.let(t + like(t, ROUNDER + 127))
+    fraction = k.let(t - (rounded - like(t, ROUNDER + 127)))
     exponent = bits_as(rounded, "int32")
     power = bits_as(exponent << like(exponent, 23), "float32")
-    return numerator / k.let(polynomial(fraction, _ROUGH_CENTRED_EXP2) * power + like(x, 1))
+    return polynomial(fraction, _series(2.0, degree, -0.5, 0.5)) * power
+
+
+def gelu(k: Kernel, x: Expr, rough: bool) -> Expr:
+    """max(x, 0) - |x| * tail(|x|), where the normal distribution's tail has a smooth logarithm.
+
+    It needs no division, and is within 2e-7, or if `rough` within 6e-4.
+    """
+    size = k.let(tirx.Min(like(x, 12), tirx.abs(x)))
+    tail = _exp2(k, polynomial(size, _log_tail(3 if rough else 6)), 2 if rough else 5)
+    return k.let(size * like(x, -1)) * k.let(tail) + tirx.Max(like(x, 0), x)
+
+
+@cache
+def _log_tail(degree: int) -> list[float]:
+    """A polynomial for log2 of the tail, that is best where an error would show most in GELU."""
+    x = np.linspace(0, 6, 200)
+    tail = np.array([math.erfc(point / math.sqrt(2)) / 2 for point in x])
+    powers, weights = x[:, None] ** np.arange(1, degree + 1), tail * (x + 0.1)
+    return [-1.0, *np.linalg.lstsq(powers * weights[:, None], (np.log2(tail) + 1) * weights)[0]]
+
+
+def _has_avx512(k: Kernel, x: Expr) -> bool:
+    return "avx512f" in k.isa.features and lanes_of(x) % k.isa.lanes == 0
 
 
 def _avx512(k: Kernel, name: str, x: Expr, *more: Expr, rounding: bool) -> Expr:

@@ -51,7 +51,8 @@ def method_for(call: relax.Call, isa: InstructionSet) -> Method | None:
     depth, is_integer = shape_of(call.args[1])[1], dtype_of(call) == "int32"
     if not is_constant(call.args[1]) or max(window.dilation) > 1 or max(window.size) == 1:
         return None
-    if is_integer and not (isa.pairs and depth * math.prod(window.size) <= EXACT_TAPS):
+    widens = isa.pairs and isa.dot_registers > 1  # 16-bit products cost no more than 8-bit ones
+    if is_integer and not (widens and depth * math.prod(window.size) <= EXACT_TAPS):
         return None
     joined = groups_to_join(call.attrs.groups, channels, isa)
     groups = call.attrs.groups // joined
