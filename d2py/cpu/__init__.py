@@ -13,6 +13,7 @@ POLICY = Policy(
     channel_scales=True,
     has_floats=True,
     narrowing=NARROWING,
+    attention=True,
 )
 
 __all__ = ["INSTRUCTION_SETS", "POLICY", "build", "instruction_set", "lower", "plan"]

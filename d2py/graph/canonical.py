@@ -4,7 +4,7 @@ import numpy as np
 import tvm_ffi
 from tvm import relax
 
-from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands, shape_of
+from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands, scalar, shape_of
 from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation
@@ -71,6 +71,38 @@ def global_pool(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
         if any(window.padding) or window.size != window.extent:
             return None
     return relax.op.mean(x, [2, 3], keepdims=True) if dtype_of(x).startswith("float") else None
+
+
+def layer_norm(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """d / sqrt(mean(d * d) + epsilon) = layer_norm(x), with d = x - mean(x), as before opset 17."""
+
+    def behind(x: relax.Expr, *names: str) -> list[relax.Expr] | None:
+        line = graph.value(x)
+        return list(line.args) if op_name(line) in names else None
+
+    centred, deviation = call.args
+    if not (
+        (difference := behind(centred, "subtract"))
+        and (averaged := behind(difference[1], "mean"))
+        and (root := behind(deviation, "sqrt"))
+        and (padded := behind(root[0], "add"))
+        and (squares := behind(padded[0], "mean"))
+        and (factors := behind(squares[0], "multiply", "power"))
+    ):
+        return None
+    x, epsilon = difference[0], scalar(padded[1])
+    is_power = op_name(graph.value(squares[0])) == "power"
+    is_square = scalar(factors[1]) == 2 if is_power else factors[1].same_as(centred)
+    first, second = (graph.value(mean).attrs for mean in (difference[1], padded[0]))
+    is_alike = first.keepdims and first.axis and tvm_ffi.structural_equal(first, second)
+    if not (is_square and is_alike and factors[0].same_as(centred) and averaged[0].same_as(x)):
+        return None
+    if epsilon is None or dtype_of(x) != "float32" or shape_of(x) != shape_of(call):
+        return None
+    axes = sorted(axis % x.ty.ndim for axis in ints(first.axis))
+    sizes = [shape_of(x)[axis] for axis in axes]
+    gain, shift = (const(np.full(sizes, value), "float32") for value in (1, 0))
+    return relax.op.nn.layer_norm(x, gain, shift, axes, epsilon)
 
 
 def merge_padding(call: relax.Call, graph: Rewriter) -> relax.Expr | None:

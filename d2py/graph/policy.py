@@ -42,6 +42,7 @@ class Policy:
         channel_scales: Whether a stored tensor can have a scale for each channel.
         has_floats: Whether layers and the tensors between them may stay in float.
         narrowing: Its kernel for fewer bits, if it has one.
+        attention: Whether it computes attention from 8-bit queries, keys and values.
     """
 
     build: Callable[[tvm.IRModule], Model]
@@ -50,6 +51,7 @@ class Policy:
     channel_scales: bool
     has_floats: bool
     narrowing: Narrowing | None = None
+    attention: bool = False
 
 
 def policy_for(preset: str | Policy) -> Policy:

@@ -20,6 +20,7 @@ from d2py.graph.patterns import bias_after, channel_axis, decodes, is_transposed
 from d2py.graph.regions import inline_regions
 from d2py.graph.sampling import split_sizes
 from d2py.quant import masks
+from d2py.quant.attention import IntegerAttention, integer_attentions
 from d2py.quant.options import Options
 
 # Each int8 layer has its own copy of its weights. More copies than this, as for the steps of an
@@ -37,6 +38,8 @@ class Plan:
     Attributes:
         layers: Each convolution and matmul, with what the report says of why it stays in float.
         int8_layers: Those of them that run on integers. The report has nothing to say of these.
+        attentions: Where both products of an attention run on integers too.
+        projections: The dense layers' results that those read.
         rounded: The tensors that are rounded to 8 bits, each once, for all their readers.
         moved: The tensors that are copies of 8-bit values, with the tensors that they copy from.
         seven_bit: The layers that give up a bit of their input, to run on a faster kernel.
@@ -62,6 +65,7 @@ class Plan:
         self.order = [*mod["main"].params, *flow.values]
         layers = [v for v, x in flow.values.items() if row_of(x).kind == Kind.LAYER]
         self._readers = Counter(flow.value(layer).args[1] for layer in layers)
+        self.projections: set[relax.Var] = set()  # known once the layers are chosen
         decoding = {layer for layer in layers if decodes(layer, flow)}
         skipped = self._skipped(layers)
         reasons = {layer: self._why_float(layer, skipped, decoding) for layer in layers}
@@ -75,7 +79,10 @@ class Plan:
         self.outputs = self._outputs()
 
         wanted = [data for layer in self.int8_layers for data in self.data(layer)]
-        wanted += self._shared(anchors)
+        self.attentions = self._attentions()
+        self.projections = {var for found in self.attentions for var in found.results}
+        self.layers |= {layer: "" for found in self.attentions for layer in found.products}
+        wanted += [*self.projections, *self._shared(anchors)]
         roots = {root for var in wanted for root in self.roots(var)} - self.keep.keys()
         self.rounded = [var for var in self.order if var in roots]
         self.seven_bit = [layer for layer in self.int8_layers if layer in seven_bit]
@@ -109,7 +116,7 @@ class Plan:
     def axis(self, var: relax.Var) -> int:
         """A tensor's channel axis: the last where a matmul sums over that, and otherwise 1."""
         dense = any(self.op(user) == "matmul" for user in self.flow.users[var])
-        return var.ty.ndim - 1 if dense or var.ty.ndim < 2 else 1
+        return var.ty.ndim - 1 if dense or var.ty.ndim < 2 or var in self.projections else 1
 
     def sources(self, var: relax.Var) -> list[relax.Var]:
         """The tensors whose integers `var` can copy, scales and all; none if it needs its own."""
@@ -190,6 +197,12 @@ class Plan:
         causes = {layer, *self.roots(call.args[0])}
         return next((reason for var, reason in self.keep.items() if var in causes), None)
 
+    def _attentions(self) -> list[IntegerAttention]:
+        if not (self.policy.attention and self.options.calibrated and self.options.equalize):
+            return []
+        dense = [layer for layer in self.int8_layers if self.op(layer) == "matmul"]
+        return integer_attentions(self.flow, {self.results[v] for v in dense} - self.keep.keys())
+
     def _outputs(self) -> list[relax.Var]:
         """The least noise reorders a ranking's near ties, so nothing after one can be compared."""
         computed = self._downstream(self.layers)
@@ -249,6 +262,8 @@ class Plan:
                     continue
                 if not self.policy.has_floats:
                     worthwhile = x in after_int8 and dtype_of(x) == "float32"
+                elif "nn.layer_norm" in map(self.op, self.flow.users[x]):
+                    worthwhile = False  # a transformer's shortcut: a few of its values are huge
                 elif self._fuses(var):
                     worthwhile = anchors[x] in int8 and shape_of(x) == shape_of(var)
                 else:

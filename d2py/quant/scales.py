@@ -9,6 +9,7 @@ from d2py.errors import InputError
 from d2py.graph.ir import op_name, shape_of
 from d2py.graph.pairs import Grid, largest
 from d2py.graph.windows import window_of
+from d2py.quant.attention import balance
 from d2py.quant.calibration import Calibration
 from d2py.quant.options import Options
 from d2py.quant.plan import Plan
@@ -45,6 +46,8 @@ def choose_scales(plan: Plan, calibration: Calibration | None = None) -> dict[re
             )
         else:
             grids[var] = tensor_grid(plan, var, calibration.statistics[var])
+    for attention in plan.attentions:
+        balance(attention, grids)
     return with_copies(plan, grids)
 
 
@@ -88,6 +91,7 @@ def tensor_grid(plan: Plan, var: relax.Var, seen: Statistics) -> Grid:
     shifts = equalize and options.align and var not in plan.upsampled
     # Only axis 1 can have a zero point for each channel.
     symmetric = not plan.policy.zero_points or (equalize and plan.axis(var) != 1)
+    symmetric = symmetric or var in plan.projections
     readers = [plan.flow.value(user) for user in plan.flow.users[var]]
     padded = any(op_name(c) == "nn.conv2d" and any(window_of(c).padding) for c in readers)
     if symmetric and shifts and not padded:

@@ -99,5 +99,5 @@ def _parameters(plan: Plan, layer: relax.Var) -> list:
 
 
 def _rounded_inputs(plan: Plan, layer: relax.Var) -> set[relax.Var]:
-    data = [] if plan.layers[layer] else plan.data(layer)
+    data = plan.data(layer) if layer in plan.int8_layers else []
     return {root for var in data for root in plan.roots(var)}
