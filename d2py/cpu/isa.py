@@ -68,7 +68,9 @@ INSTRUCTION_SETS = {
     row.name: row
     for row in (
         InstructionSet("avx512-bf16", "x86_64", _BF16, 16, 32, _VNNI512, pairs=_MADD512, bf16=True),
-        InstructionSet("avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512, pairs=_MADD512),
+        InstructionSet(
+            "avx512-vnni", "x86_64", (*_AVX512, "avx512vnni"), 16, 32, _VNNI512, pairs=_MADD512
+        ),
         InstructionSet("avx512", "x86_64", _AVX512, 16, 32, widening(_MADD512), 2, pairs=_MADD512),
         InstructionSet("avx-vnni", "x86_64", (*_AVX2, "avxvnni"), 8, 16, _VNNI256, pairs=_MADD256),
         InstructionSet("avx2", "x86_64", _AVX2, 8, 16, widening(_MADD256), 2, pairs=_MADD256),

@@ -4,7 +4,17 @@ import numpy as np
 import tvm_ffi
 from tvm import relax
 
-from d2py.graph.ir import const, dtype_of, ints, is_constant, op_name, operands, scalar, shape_of
+from d2py.graph.ir import (
+    array_of,
+    const,
+    dtype_of,
+    ints,
+    is_constant,
+    op_name,
+    operands,
+    scalar,
+    shape_of,
+)
 from d2py.graph.patterns import channel_axis
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation
@@ -58,6 +68,18 @@ def one_permutation(call: relax.Call, graph: Rewriter) -> relax.Expr:
     return x if axes == sorted(axes) else relax.op.permute_dims(x, axes)
 
 
+def one_position(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
+    """x[i] = reshape(x[i : i + 1]), which is a view."""
+    (x, position), axis = call.args, call.attrs.axis
+    if axis is None or not is_constant(position) or position.ty.ndim:
+        return None
+    start = int(array_of(position))
+    if not 0 <= start < shape_of(x)[axis]:
+        return None
+    part = relax.op.strided_slice(x, [axis % x.ty.ndim], [start], [start + 1])
+    return relax.op.reshape(part, relax.ShapeExpr(shape_of(call)))
+
+
 def global_pool(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     """An average whose window is the whole image = mean over height and width."""
     x, op, attrs = call.args[0], op_name(call), call.attrs
@@ -102,7 +124,7 @@ def layer_norm(call: relax.Call, graph: Rewriter) -> relax.Expr | None:
     axes = sorted(axis % x.ty.ndim for axis in ints(first.axis))
     sizes = [shape_of(x)[axis] for axis in axes]
     gain, shift = (const(np.full(sizes, value), "float32") for value in (1, 0))
-    return relax.op.nn.layer_norm(x, gain, shift, axes, epsilon)
+    return relax.op.nn.layer_norm(x, gain, shift, axes, epsilon, center=False, scale=False)
 
 
 def merge_padding(call: relax.Call, graph: Rewriter) -> relax.Expr | None:

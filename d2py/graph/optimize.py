@@ -25,6 +25,7 @@ RULES: Table = [
     (["permute_dims"], constants.permute_integers),
     (["permute_dims"], canonical.one_permutation),
     (["nn.adaptive_avg_pool2d", "nn.avg_pool2d", "mean"], canonical.global_pool),
+    (["take"], canonical.one_position),
     (["divide"], canonical.layer_norm),
     (["nn.conv2d"], canonical.merge_padding),
     (["add", "multiply", "minimum", "maximum"], canonical.constant_last),

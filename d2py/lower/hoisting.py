@@ -26,8 +26,7 @@ def hoist_elementwise(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None
     """f(move(x), y) = move(f(x, y moved back)), if only f reads x, and y is in memory anyway."""
     if not is_elementwise(call) or is_widening(call) or op_name(call) in ("take", "dequantize"):
         return None
-    tensors = [x for x in call.args if isinstance(x, relax.Var)]
-    alone = {x for x in tensors if rewriter.has_one_user(x)}
+    alone = {x for x in call.args if op_name(rewriter.value(x)) and rewriter.has_one_user(x)}
     if len(alone) != 1 or shape_of(x := alone.pop()) != shape_of(call) or not all(shape_of(x)):
         return None
     moves = _moves_after_a_kernel(x, rewriter)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tvm.relax import op
 
 import d2py
-from d2py.cpu import INSTRUCTION_SETS, plan
+from d2py.cpu import plan
 from d2py.graph.ir import const
 from tests.cpu.support import (
     RUNNABLE,

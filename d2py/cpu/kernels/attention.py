@@ -32,9 +32,8 @@ from d2py.cpu.kernels.product import WORD
 from d2py.lower.attention import CENTRES
 from d2py.lower.views import View
 
-import os
-VECTORS = int(os.environ.get("VV", 3))  # of queries in a block, unless that leaves threads idle
-MOST_KEYS = int(os.environ.get("MK", 288))  # in a run
+VECTORS = 3  # of queries in a block, unless that leaves threads idle
+MOST_KEYS = 288  # in a run
 WIDEST = 256  # channels of a head, so that a block fits a small stack
 ONE = 2**14  # the largest probability as a 16-bit integer; a run's sums then fit 32 bits
 LOWEST = float(np.finfo("float32").min)
@@ -62,7 +61,7 @@ def attention(k: Kernel, heads: Heads) -> None:
     """There must be a vector of queries at least. Narrow queries and keys fill whole words."""
     *batch, count, width = heads.epilogue.shape
     (*_, keys, depth), lanes = heads.keys.shape, k.isa.lanes
-    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // int(os.environ.get("TT", k.threads)))
+    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // k.threads)
     size = max(vectors, 1) * lanes
     values = _paired_rows(k, heads.values) if heads.values.is_narrow else heads.values
     cycles = math.prod(batch) * count * keys * (depth + width + 16) / lanes / 2
