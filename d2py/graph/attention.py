@@ -1,4 +1,7 @@
-"""Recognizing attention, however an exporter spelled it. Taught in :doc:`/doc/kernels/transformer`."""
+"""Recognizing attention, however an exporter spelled it.
+
+Taught in :doc:`/doc/kernels/transformer`.
+"""
 
 import math
 from dataclasses import dataclass

@@ -120,13 +120,16 @@ class _Block:
         """Lays the block's queries out as the weights of a product, one in each column."""
         k, queries = self.k, self._rows_of(self.heads.queries, self.start, self.columns)
         a_word = WORD // queries.storage.itemsize
-        with k.loop(self.queries.shape[0], "word") as i, self._each_vector() as (_, first):
-            with k.loop(k.isa.lanes, "lane", ForKind.UNROLLED) as lane:
-                address = k.address(queries, [first + lane, i * a_word])
-                word = k.word(queries, address) if queries.is_narrow else k.read(queries, address)
-                if queries.dtype == "uint8":  # flipping the top bit centres a byte
-                    word = word ^ like(word, -0x7F7F7F80)
-                k.store(self.queries, [i, first + lane], word)
+        with (
+            k.loop(self.queries.shape[0], "word") as i,
+            self._each_vector() as (_, first),
+            k.loop(k.isa.lanes, "lane", ForKind.UNROLLED) as lane,
+        ):
+            address = k.address(queries, [first + lane, i * a_word])
+            word = k.word(queries, address) if queries.is_narrow else k.read(queries, address)
+            if queries.dtype == "uint8":  # flipping the top bit centres a byte
+                word = word ^ like(word, -0x7F7F7F80)
+            k.store(self.queries, [i, first + lane], word)
 
     def _weigh(self, first: Index, count: int) -> None:
         """Adds up the values of `count` keys, each times exp(its score - the highest so far)."""
