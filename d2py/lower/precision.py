@@ -122,7 +122,7 @@ def _is_dense(var: relax.Var, flow: Dataflow) -> bool:
 def _narrow_tensors(
     flow: Dataflow, layers: set[relax.Var], inner: set[relax.Var]
 ) -> set[relax.Var]:
-    """What the layers and attention read, all that it is copied from, and the other copies of that."""
+    """What layers and attention read, all that it is copied from, and the other copies of that."""
 
     def sources(var: relax.Var) -> list[relax.Var]:
         return flow.data(var) if _is_copy(flow.value(var)) else []
