@@ -60,13 +60,12 @@ def generate(main: relax.Function, isa: InstructionSet, without: Collection[str]
 def _is_rough(group: Group) -> bool:
     """Whether a kernel may use fast approximations, because its result is rounded anyway.
 
-    To 8 bits, only after an integer layer: a float layer's result may be asked to round exactly.
+    To 8 bits, only after an integer layer, a norm or an attention: a float layer's result may be
+    asked to round exactly.
     """
     if group.role.family == "generic":
         return False
-    if group.role.family == "attention":
-        return dtype_of(group.result) in BYTES and dtype_of(group.role.reads[0]) in BYTES
-    if group.anchor is not None and op_name(group.calls[group.anchor]) == "nn.layer_norm":
+    if group.role.family == "attention" or op_name(group.calls[group.head]) == "nn.layer_norm":
         return dtype_of(group.result) in BYTES
     if dtype_of(group.result) == "bfloat16":
         return group.anchor is not None and dtype_of(group.role.reads[0]) == "bfloat16"

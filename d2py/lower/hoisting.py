@@ -17,6 +17,7 @@ from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation
 from d2py.lower.integer import is_widening
 from d2py.lower.moves import Shape, carried
+from d2py.lower.rescaling import rescaled
 from d2py.lower.views import inverse
 
 MOVES = ("reshape", "permute_dims")
@@ -33,7 +34,7 @@ def hoist_elementwise(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None
     if not moves:
         return None
     if op_name(call) == "quantize":
-        hoisted = _quantize_before(call, moves)
+        hoisted = _quantize_before(call, moves, rewriter)
     else:
         args = [moves[-1].args[0] if x.same_as(y) else _moved_back(y, moves) for y in call.args]
         hoisted = None if any(arg is None for arg in args) else with_operands(call, *args)
@@ -74,18 +75,19 @@ def _moved_back(y: relax.Expr, moves: list[relax.Call]) -> relax.Expr | None:
     return y if array is None else const(array)
 
 
-def _quantize_before(call: relax.Call, moves: list[relax.Call]) -> relax.Expr | None:
+def _quantize_before(
+    call: relax.Call, moves: list[relax.Call], rewriter: Rewriter
+) -> relax.Expr | None:
     """A grid's axis may be several axes of the source, as the channels of all heads are."""
     x, grid, dtype = moves[-1].args[0], pairs.grid_of(call), dtype_of(call)
     assert grid is not None
-    scale, zero = (
-        _moved_back(const(vector, "float32"), moves)
-        for vector in grid.spelled_out().shaped(call.ty.ndim)
-    )
-    if scale is None or zero is None:
+    grid = grid.spelled_out()
+    vectors = [_moved_back(const(vector), moves) for vector in grid.shaped(call.ty.ndim)]
+    if any(vector is None for vector in vectors):
         return None
-    if (array := array_of(scale)).size == max(array.shape, default=1):
-        axis = int(np.argmax(array.shape or [1]))
-        return pairs.quantize(x, replace(grid, axis=axis).spelled_out(), dtype)
-    unit = pairs.Grid(np.ones(1, "float32"), np.zeros(1, grid.zero_point.dtype))
-    return pairs.quantize(op.add(op.round(op.divide(x, scale)), zero), unit, dtype)
+    scale, zero = map(array_of, vectors)
+    if (folded := rescaled(x, scale, zero, dtype, rewriter)) is not None:
+        return folded
+    if scale.size > max(scale.shape, default=1):
+        return None
+    return pairs.quantize(x, replace(grid, axis=int(np.argmax(scale.shape or [1]))), dtype)

@@ -8,9 +8,10 @@ from tvm import relax
 from tvm.relax import op
 
 from d2py.graph import pairs
+from d2py.graph.attention import attention_at
 from d2py.graph.ir import array_of, const, dtype_of, is_constant, op_name, operands, scalar
 from d2py.graph.operators import Kind, is_elementwise, row_of
-from d2py.graph.pairs import Grid
+from d2py.graph.pairs import BYTES, Grid
 from d2py.graph.rewrite import Rewriter
 from d2py.lower.integer import byte_grid, is_widening
 
@@ -47,15 +48,23 @@ class _Sum:
 def fold_rescaling(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """quantize(a * x + b) = round(a / scale * x + (b / scale + zero)), for any number of terms.
 
-    That may round a tie the other way, which only the result of an integer layer is allowed to.
+    That may round a tie the other way, which only the result of an integer layer is allowed to,
+    and what comes out of a norm or an attention, whose last bits depend on the CPU anyway.
     """
-    grid = byte_grid(call, "quantize")
-    if grid is None or not _follows_integer_layer(call.args[0], rewriter):
+    if (grid := byte_grid(call, "quantize")) is None:
         return None
-    scale, zero = grid.shaped(call.ty.ndim)
+    return rescaled(call.args[0], *grid.shaped(call.ty.ndim), dtype_of(call), rewriter)
+
+
+def rescaled(
+    real: relax.Expr, scale: np.ndarray, zero: np.ndarray, dtype: str, rewriter: Rewriter
+) -> relax.Expr | None:
+    """`fold_rescaling`, for a scale and a zero point of any shape that broadcasts."""
+    if dtype not in BYTES or scale.min() <= 0 or not _may_round_roughly(real, rewriter):
+        return None
     total = _Sum(rewriter, zero)
-    total.add(call.args[0], 1 / scale.astype("float64"))
-    if len(total.terms) == 1 and _saturation_does(total, dtype_of(call)):
+    total.add(real, 1 / scale.astype("float64"))
+    if len(total.terms) == 1 and _saturation_does(total, dtype):
         clipped, gain = total.terms.pop()
         total.add(rewriter.value(clipped).args[0], gain)
     if not all(np.abs(c).max() < LARGEST for c in (total.offset, *(g for _, g in total.terms))):
@@ -63,8 +72,8 @@ def fold_rescaling(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     result = const(total.offset, "float32")
     for x, gain in total.terms:
         result = op.add(op.multiply(x, const(gain, "float32")), result)
-    unit = Grid(np.ones(1, "float32"), np.zeros(1, dtype_of(call)))
-    return pairs.quantize(result, unit, dtype_of(call))
+    unit = Grid(np.ones(1, "float32"), np.zeros(1, dtype))
+    return pairs.quantize(result, unit, dtype)
 
 
 def _saturation_does(total: _Sum, dtype: str) -> bool:
@@ -78,11 +87,13 @@ def _saturation_does(total: _Sum, dtype: str) -> bool:
     return total.rewriter.has_one_user(x) and low.max() <= limits.min and high.min() >= limits.max
 
 
-def _follows_integer_layer(x: relax.Expr, rewriter: Rewriter) -> bool:
+def _may_round_roughly(x: relax.Expr, rewriter: Rewriter) -> bool:
     todo = {x}
     for _ in range(DEEPEST):
         calls = [call for call in map(rewriter.value, todo) if isinstance(call, relax.Call)]
         if any(row_of(call).kind == Kind.LAYER and dtype_of(call) == "int32" for call in calls):
+            return True
+        if any(op_name(call) == "nn.layer_norm" or attention_at(call, rewriter) for call in calls):
             return True
         calls = [call for call in calls if is_elementwise(call) and not is_widening(call)]
         todo = {operand for call in calls for operand in operands(call)}
