@@ -12,7 +12,7 @@ from tvm.tirx import Expr
 from d2py.cpu import bf16
 from d2py.cpu.isa import InstructionSet
 from d2py.lower.views import Storage, View
-from d2py.runtime.team import TASK_COUNT
+from d2py.runtime.team import ROW, STREAM, TASK_COUNT, THREADS
 
 Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
@@ -232,6 +232,14 @@ class Kernel:
                 yield index + inner
         if count > 1:
             self._in_task, self.threads = False, threads
+
+    def team_size(self) -> Expr:
+        """How many threads share this call's loops; 1 if they are TVM's own, which do not say."""
+        board = tirx.call_extern("handle", "TVMFFIEnvGetStream", *STREAM)
+        header = tirx.decl_buffer((ROW,), "int64", "header", data_alignment=8, layout=None)
+        words = tirx.reinterpret(PointerType(PrimType("int64"), "global"), board)
+        self.emit(tirx.DeclBuffer(header, data=words))
+        return tirx.if_then_else(tirx.isnullptr(board), index_of(1), header[THREADS])
 
     @contextmanager
     def stretch(self, chunk: Index, size: int, extent: int, name: str) -> Iterator[Index]:

@@ -64,7 +64,9 @@ class Product:
         self.work = tiling.Work(rows, columns, channels, *sizes)
         self.tile = tile or tiling.best_tile(self.work, k.isa, k.threads)
         self.blocks = tiles(channels, self.tile.vectors * lanes)
-        self.by_weights = weights.size > math.prod(data.storage.shape)
+        pixels = math.prod(data.storage.shape)
+        self.prefetches = weights.is_constant and weights.size > pixels
+        self.by_weights = tiling.splits_weights(weights.size, pixels + math.prod(first.shape))
         self.first = _packed(first, self.blocks, self.tile.vectors, lanes)
         self.is_packed, self.weights = weights.is_constant, weights
         if self.is_packed:
@@ -81,12 +83,14 @@ class Product:
         most = max(math.prod(bands) * across * self.blocks // (3 * k.threads), 1)
         run = tiles(across, tiles(across, most if rows > 1 else min(most, 8)))
         pixels = [*bands, tiles(across, run)]
-        # A thread takes a stretch of the outermost loop, so that loop runs over the larger operand:
-        # each thread then reads only its part of it, and only once.
-        extents = [self.blocks, *pixels] if self.by_weights else [*pixels, self.blocks]
-        with k.tasks(extents, tiling.cycles(tile, self.work, k.isa, 1)) as task:
-            block = task.pop(0 if self.by_weights else -1)
-            *index, band, chunk = task
+        # A thread takes a stretch of the outermost loop: a part of the weights, or of the pixels.
+        extents, own_weights = [self.blocks, *pixels], [True]
+        if self.is_packed:  # a convolution's groups
+            own_weights += map(bool, self.weights.strides[1:][: len(self.outer)][-len(outer) :])
+        inner = [axis for axis, own in enumerate(own_weights) if own and not self.by_weights]
+        order = [axis for axis in range(len(extents)) if axis not in inner] + inner[::-1]
+        with k.tasks([extents[a] for a in order], tiling.cycles(tile, self.work, k.isa, 1)) as task:
+            block, *index, band, chunk = (task[order.index(axis)] for axis in range(len(order)))
             top = k.let(tile_start(band, tile.rows, rows), "top")
             with k.stretch(chunk, run, across, "tile") as step:
                 left = k.let(tile_start(step, tile.columns, columns), "left")
@@ -120,7 +124,7 @@ class Product:
         self, at: Corner, tap: Sequence[Index], sums: tirx.Buffer, mask: int = -1
     ) -> None:
         k, lanes, parts = self.k, self.k.isa.lanes, self.work.operand_registers
-        if self.is_packed and self.by_weights:
+        if self.prefetches:
             self._prefetch(at, tap)
         with self.each() as (r, c, v, slot):
             corner = [*at.outer, at.top + r, at.left]

@@ -48,6 +48,13 @@ def finished_together(tile: Tile, channels: int, lanes: int) -> tuple[int, int]:
     return pixels, vectors
 
 
+def splits_weights(weights: int, activations: int) -> bool:
+    """Whether the threads share out a layer's weights, and not its pixels. A thread that keeps to
+    its part of the image finds it in its own cache, layer after layer, which is worth reading some
+    weights twice."""
+    return weights > 1.5 * activations
+
+
 def candidates(work: Work, isa: InstructionSet) -> Iterator[Tile]:
     """Every tile that leaves registers for its weights, a pixel and a product."""
     for vectors in range(1, min(tiles(work.channels, isa.lanes), 8) + 1):

@@ -48,12 +48,19 @@ def window(
         nothing = np.iinfo(dtype).min if image.is_integer else -math.inf
         lanes = k.isa.lanes * 4 // min(epilogue.widest, 4)
     lanes, zeros = min(lanes, channels), View.of(zero.astype(dtype))
-    most = max(min(k.isa.registers - size[1] - 4, 128 // size[1], 10), 1)
+    most = max(min(k.isa.registers - size[1] - 4, 128 // size[1], 14), 1)
     tile = tiles(columns, tiles(columns, most))
     lefts = np.minimum(np.arange(0, columns, tile), columns - tile) * strides[1] - padding[1]
     cycles = math.prod(epilogue.shape) / lanes * (math.prod(size) + 4)
 
-    with k.tasks([n, rows, len(lefts), tiles(channels, lanes)], cycles) as (i, row, step, vector):
+    # A task takes a run of vectors, which share the work of finding the tile and its border.
+    vectors = tiles(channels, lanes)
+    run = tiles(vectors, tiles(3 * k.threads, n * rows * len(lefts)))
+
+    with (
+        k.tasks([n, rows, len(lefts), tiles(vectors, run)], cycles) as (i, row, step, chunk),
+        k.stretch(chunk, run, vectors, "vector") as vector,
+    ):
         column = k.let(tile_start(step, tile, columns), "column")
         channel = k.let(tile_start(vector, lanes, channels), "channel")
         totals = k.registers(tile, dtype, lanes, "totals")
@@ -81,6 +88,8 @@ def window(
                 pixels: dict[int, Expr] = {}  # neighbouring windows share their loads
                 for slot, c in uses:
                     offset = slot * strides[1] + c * dilation[1]
+                    if lefts[-1] + offset < 0 or lefts[0] + offset >= width:  # only padding
+                        continue
                     if offset not in pixels:
                         pixels[offset] = pixel(y, offset)
                     x, total = pixels[offset], totals[slot]

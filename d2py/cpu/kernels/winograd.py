@@ -17,6 +17,7 @@ from tvm.tirx import Expr
 from d2py.cpu.kernels.builder import Index, Kernel, cast, index_of, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.product import WORD, Corner, Product
+from d2py.cpu.kernels.tiling import splits_weights
 from d2py.cpu.kernels.winograd_choice import Method
 from d2py.graph.windows import Window
 from d2py.lower.arena import LINE
@@ -63,9 +64,21 @@ def convolution(
     matrices = _transformed(weights, image.shape[-1] // weights.shape[1], method, factor)
     groups, *positions, _, _, depth, channels = matrices.shape
     blocks = tiles(channels, tile.vectors * k.isa.lanes)
-    extents = [groups, tiles(blocks, method.blocks), tiles(patches.total, tile.columns)]
+    batches, shares = tiles(patches.total, tile.columns), tiles(blocks, method.blocks)
+    by_weights = splits_weights(matrices.size, image.size + math.prod(epilogue.shape))
+    extents = [groups, shares, batches] if by_weights else [batches, groups, shares]
+    # Where threads would lack work, each block is a task. Otherwise a share's first does them all.
+    is_fine = k.let(tirx.Select(2 * k.team_size() > math.prod(extents), 1, 0)) > 0
 
-    with k.tasks(extents, method.cycles) as (group, share, batch):
+    with (
+        k.tasks([*extents, method.blocks], method.cycles) as (*task, part),
+        k.when(tirx.any(is_fine, index_of(part) < 1)),
+    ):
+        group, share, batch = task if by_weights else (*task[1:], task[0])
+        first_block = k.let(share * method.blocks + part)
+        count = tirx.min(
+            tirx.Select(is_fine, index_of(1), index_of(method.blocks)), blocks - first_block
+        )
         first = k.let(tile_start(batch, tile.columns, patches.total), "first")
         inputs = _matrices(k, (*positions, tile.columns, depth), factor)
         with k.loop(tile.columns, "patch") as patch:
@@ -76,10 +89,10 @@ def convolution(
         zeros = View.of(np.zeros(channels, total)).broadcast((*data.shape[:-1], channels))
         product = Product(k, data, matrices.broadcast((*data.shape, channels)), zeros, tile)
         sums = _matrices(k, (*positions, math.prod(tile), product.lanes), total)
-        with k.stretch(share, method.blocks, blocks, "block") as block:
+        with k.loop(count, "block") as block:
             # LLVM gives registers to the most deeply nested loop first, so no other nests deeper.
             with k.loops(positions, "position") as position:
-                at = Corner(block, [group, *position], 0, 0)
+                at = Corner(first_block + block, [group, *position], 0, 0)
                 registers = product.sums(at)
                 with product.each() as (*_, slot):
                     k.store(sums, [*position, slot, 0], registers[slot])

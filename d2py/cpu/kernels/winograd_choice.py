@@ -18,9 +18,10 @@ from d2py.graph.ir import dtype_of, is_constant, shape_of
 from d2py.graph.windows import Window, window_of
 
 LOCAL_BYTES = 384 << 10  # of scratch on a thread's stack
+ENOUGH_TASKS, LARGEST_TASK = 28, 700_000  # for 16 threads; multiply-adds that are worth a task
 EXACT_TAPS = 2**31 // (4 * 255 * 128)  # products of bytes whose fourfold sum fits 32 bits
 TRANSFORM_CYCLES = 3.5  # for each vector that goes into the matmuls, or comes out
-MEMORY_SPEED, CACHE_SPEED = 10, 16  # bytes of weights a cycle: the first time, and again
+MEMORY_SPEED, CACHE_SPEED = 12, 16  # bytes of weights a cycle: the first time, and again
 
 
 class Layer(NamedTuple):
@@ -68,11 +69,11 @@ def _best_method(layer: Layer, isa: InstructionSet) -> Method | None:
         known = filter(None, (algorithm(outputs, taps, stride) for outputs in (2, 3, 4)))
         axes.append([each for each in known if each.is_whole or not layer.is_narrow])
     methods = [m for pair in itertools.product(*axes) for m in _methods(layer, *pair, isa)]
-    taps = math.prod(layer.window.size) * layer.depth / (2 if layer.is_narrow else 1)
-    vectors = layer.groups * tiles(layer.channels, isa.lanes)
-    plain = layer.images * math.prod(layer.extent) * taps * vectors / tiling.MULTIPLIES_A_CYCLE
-    plain += taps * vectors * isa.lanes * WORD / MEMORY_SPEED
-    faster = [method for method in methods if method.cycles < 0.9 * plain]
+    steps = tiles(math.prod(layer.window.size) * layer.depth, 2 if layer.is_narrow else 1)
+    work = tiling.Work(*layer.extent, layer.channels, steps, layer.images * layer.groups, 1)
+    plain = tiling.cycles(tiling.best_tile(work, isa, 1), work, isa, 1)
+    plain += layer.groups * steps * layer.channels * WORD / MEMORY_SPEED
+    faster = [method for method in methods if method.cycles < plain]
     return min(faster, key=lambda method: method.cycles, default=None)
 
 
@@ -84,6 +85,8 @@ def _methods(
     patches = layer.images * tiles(rows, down.outputs) * tiles(columns, across.outputs)
     positions, vector_bytes = down.products * across.products, isa.lanes * WORD
     steps = tiles(layer.depth, 2 if layer.is_narrow else 1)
+    work = layer.images * rows * columns * layer.groups * layer.channels * layer.depth
+    least_tasks = min(work * math.prod(layer.window.size) // LARGEST_TASK, ENOUGH_TASKS)
     for tile in tiling.candidates(tiling.Work(1, patches, layer.channels, steps, 1, 1), isa):
         sums, loads = tile.columns * tile.vectors, tile.columns + tile.vectors
         if positions * (tile.columns * steps * WORD + sums * vector_bytes) > LOCAL_BYTES:
@@ -94,9 +97,11 @@ def _methods(
         transform = tile.columns * tiles(layer.depth, isa.lanes) * TRANSFORM_CYCLES
         all_blocks = tiles(layer.channels, tile.vectors * isa.lanes)
         fetching = layer.groups * all_blocks * steps * weight_bytes / MEMORY_SPEED
+        batches = layer.groups * tiles(patches, tile.columns)
+        if batches * all_blocks < least_tasks:
+            continue
         # Tasks that share patches each transform them: that is faster than asking another core.
         for blocks in {tiles(all_blocks, shares) for shares in (1, 2, 4, 8)}:
-            tasks = layer.groups * tiles(patches, tile.columns) * tiles(all_blocks, blocks)
-            tasks = (tiles(tasks, 2) + tiles(tasks, 16)) / (1 / 2 + 1 / 16)  # with the waiting
-            cycles = positions * (tasks * (transform + blocks * block) + fetching)
+            rounds = tiles(batches * tiles(all_blocks, blocks), 2) + 1 / 4  # on two threads
+            cycles = positions * (2 * rounds * (transform + blocks * block) + fetching)
             yield Method(down, across, tile, blocks, cycles)
