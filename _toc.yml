@@ -51,8 +51,10 @@ chapters:
       - file: doc/yolo/preprocessing
       - file: doc/yolo/anatomy
       - file: doc/yolo/detection
+      - file: doc/yolo/video
       - file: doc/yolo/scoring
       - file: doc/yolo/int8
+      - file: doc/yolo/tasks
   - file: doc/deploy/index
     sections:
       - file: doc/deploy/your-model

@@ -13,7 +13,7 @@ from ultralytics.utils.nms import non_max_suppression
 import d2py
 from d2py.book import assets, models
 from d2py.data import Card, InputSpec, read_photo
-from d2py.vision import Detections, Detector, decode, draw, rotated_iou, suppress
+from d2py.vision import Detections, Detector, box_iou, decode, draw, rotated_iou, suppress
 
 SIZE = 64, 96
 LEVELS = [2, 3, 4]
@@ -166,3 +166,18 @@ def test_a_crowd_of_rotated_boxes():
     found = Detections(boxes[:, :4], by_class.max(axis=1), by_class.argmax(axis=1), rotated=boxes)
     assert 20 < len(rows) < 300
     np.testing.assert_array_equal(suppress(found, 0.6).rotated, rows[:, [0, 1, 2, 3, 6]])
+
+
+def test_the_trained_detector_under_a_mask_head_in_fp32_and_int8(asset, image):
+    asset("yolo11n.pt")
+    path = models.yolo_file("yolo11n-seg", trained="detector", size=(128, 192))
+    mod = d2py.load(path)
+    detector = Detector(d2py.build(mod), confidence=0.4)
+    found = detector(image)
+    assert_same(found, predict(path, image, conf=0.4))
+    assert detector.names[found.classes[0]] == "person"
+
+    photos = detector.card.spec.batches([image, *map(assets.photo, assets.PHOTOS)])
+    close = Detector(d2py.build(d2py.graph.fold_input(d2py.quantize(mod, photos))))(image)
+    close = close[box_iou(found.boxes[:, None], close.boxes).argmax(axis=1)]
+    assert (found.masks & close.masks).sum() > 0.85 * (found.masks | close.masks).sum()
