@@ -28,8 +28,8 @@ class Frame(NamedTuple):
     image: np.ndarray
     """Upright RGB pixels: uint8 of shape (height, width, 3)."""
     fps: float | None = None
-    last: bool = True
-    """Whether its file ends with it."""
+    last: bool = False
+    """Whether a video file ends with it."""
 
 
 def is_video(source: Source) -> bool:
@@ -74,7 +74,7 @@ def video_frames(video: Path | cv2.VideoCapture) -> Iterator[Frame]:
                 more = capture.grab()
                 yield Frame(path, number, rgb, fps, last=not more)
             else:  # a camera's frame should not wait for the next
-                yield Frame(None, number, rgb, fps, last=False)
+                yield Frame(None, number, rgb, fps)
                 more = capture.grab()
             number += 1
         if number == 0:

@@ -46,13 +46,15 @@ def usual_shapes(source: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
     return {}
 
 
-def copy_script_metadata(path: Path, model: onnx.ModelProto) -> None:
-    """Gives `model` the entries that Ultralytics keeps in a TorchScript file."""
+def script_metadata(path: Path) -> dict[str, str]:
+    """The entries that Ultralytics keeps in a TorchScript file, as it writes them into ONNX."""
     with suppress(*_ODD, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/extra/config.txt"))
         with archive.open(name) as file:
             entries = dict(json.loads(file.read(_LONGEST)))
-        onnx.helper.set_model_props(model, {key: str(value) for key, value in entries.items()})
+        if entries["author"] == "Ultralytics":
+            return {key: str(value) for key, value in entries.items()}
+    return {}
 
 
 def _readings(entries: Mapping[str, str]) -> Iterator[dict[str, Any]]:

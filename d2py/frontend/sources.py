@@ -12,7 +12,7 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from d2py.errors import InputError, UnsupportedError
-from d2py.frontend.cards import copy_script_metadata, usual_shapes
+from d2py.frontend.cards import script_metadata, usual_shapes
 from d2py.frontend.tidy import ONNX_DOMAINS, Shapes, fix_inputs, name_nodes, order_nodes
 
 if TYPE_CHECKING:
@@ -99,9 +99,10 @@ def _read_file(path: Path, shapes: Shapes) -> onnx.ModelProto:
             raise pickled if "data.pkl" in members else damaged
         from d2py.frontend import pytorch, torch_files
 
-        torch_files.check_size(path, shapes)
+        metadata = script_metadata(path)
+        torch_files.check_size(path, metadata, shapes)
         model = pytorch.export(torch_files.read(path, scripted="constants.pkl" in members), shapes)
-        copy_script_metadata(path, model)
+        onnx.helper.set_model_props(model, metadata)
         return model
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)

@@ -34,19 +34,15 @@ def read(path: Path, scripted: bool) -> torch.jit.ScriptModule | ExportedProgram
     )
 
 
-def check_size(path: Path, shapes: Shapes) -> None:
+def check_size(path: Path, metadata: dict[str, str], shapes: Shapes) -> None:
     """Ultralytics' TorchScript runs on any size with as many anchors, but holds those of one."""
-    with zipfile.ZipFile(path) as archive:
-        notes = [archive.read(n) for n in archive.namelist() if n.endswith("/extra/config.txt")]
-    if not notes or b"Ultralytics" not in notes[0]:
-        return
-    config = json.loads(notes[0])
-    if config.get("args", {}).get("dynamic") or config.get("task") in ("classify", None):
+    size, is_dynamic = metadata.get("imgsz"), "'dynamic': True" in metadata.get("args", "")
+    if size is None or is_dynamic or metadata.get("task") in ("classify", None):
         return
     for name, given in shapes.items():
-        if list(as_shape(name, given)[2:]) != config["imgsz"]:
+        if str(list(as_shape(name, given)[2:])) != size:
             raise InputError(
-                f"{path} holds the anchors of a {config['imgsz']} input, and would give wrong "
+                f"{path} holds the anchors of a {size} input, and would give wrong "
                 f"boxes at {as_shape(name, given)}. {REMEDY}"
             )
 

@@ -1,12 +1,14 @@
 """Making a module take a photo's pixels as they are."""
 
+from dataclasses import replace
+
 import tvm
 from tvm import relax
 
 from d2py.data import InputSpec
 from d2py.errors import InputError
 from d2py.graph.checks import check_module
-from d2py.graph.describe import card_of, describe, image_index
+from d2py.graph.describe import card_of, image_index, with_card
 from d2py.graph.ir import const, dtype_of, shape_of
 from d2py.graph.names import input_names
 from d2py.graph.rewrite import Rewriter
@@ -50,4 +52,4 @@ def fold_input(mod: tvm.IRModule, spec: InputSpec | None = None) -> tvm.IRModule
     with Rewriter(mod).function(params) as rewriter:
         rewriter.replace(image, rewriter.emit(x, names[index]))
         rewriter.copy()
-    return describe(rewriter.mod, spec=spec)
+    return with_card(rewriter.mod, replace(card_of(mod), spec=replace(spec, name=names[index])))

@@ -20,6 +20,7 @@ from d2py.vision.yolo import Selection, decode_outputs
 
 Network = Callable[..., Sequence[np.ndarray]]
 _AT_ONCE = nullcontext()
+_NEARLY = 1.01  # a larger input is not worth its work for a photo that is 1% larger on it
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,10 @@ class Detector:
 
     def spec_for(self, shape: Sequence[int]) -> InputSpec:
         """The input for a photo of this shape: the smallest of those that show it largest."""
-
-        def cost(spec: InputSpec) -> tuple[float, int]:
-            return max(spec.place(shape).shrink), spec.height * spec.width
-
-        return min(self._batch_sizes, key=cost)
+        shrinks = {spec: max(spec.place(shape).shrink) for spec in self._batch_sizes}
+        least = min(shrinks.values()) * _NEARLY
+        best = (spec for spec, shrink in shrinks.items() if shrink <= least)
+        return min(best, key=lambda spec: spec.height * spec.width)
 
     def _detect(
         self, images: list[np.ndarray], turn: AbstractContextManager = _AT_ONCE
@@ -136,10 +136,9 @@ class Detector:
         self, spec: InputSpec, images: list[np.ndarray], turn: AbstractContextManager
     ) -> Iterator[Sequence[np.ndarray]]:
         """The model's outputs for each image, from as few calls as its batch sizes allow."""
-        takes_pixels = any(tensor.dtype == "uint8" for tensor in getattr(self.model, "inputs", ()))
-        inputs = [
-            spec.pixels(image) if takes_pixels else spec.preprocess(image) for image in images
-        ]
+        dtype = self.model.inputs[0].dtype if hasattr(self.model, "inputs") else "float32"
+        prepare = spec.pixels if dtype == "uint8" else spec.preprocess
+        inputs = [prepare(image).astype(dtype, copy=False) for image in images]
         sizes = self._batch_sizes[spec]
         while inputs:
             size = max((size for size in sizes if size <= len(inputs)), default=min(sizes))

@@ -53,6 +53,8 @@ def _rounded(values: np.ndarray | None, digits: int) -> Any:
 
 
 def _polygons(patch: Patch) -> list:
+    if not patch.pixels.any():
+        return []
     pixels, corner = patch.pixels.astype(np.uint8), (patch.left, patch.top)
     borders, _ = cv2.findContours(pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=corner)
     return [border[:, 0].tolist() for border in borders]

@@ -122,6 +122,7 @@ def test_a_saved_file_with_several_shapes_needs_nothing_else(folded, tmp_path, m
     assert found[0].boxes.tolist() == [[30, 24, 50, 40]] and found[0].classes.tolist() == [0]
     assert in_tall.boxes.tolist() == in_square.boxes.tolist() == [[15, 12, 25, 20]]
     assert detector([]) == []
+    assert [detector.spec_for((rows, 640)).height for rows in (322, 340)] == [32, 64]
     streamed = [each.scores[0] for _, each in detector.stream(reds)]
     np.testing.assert_allclose(streamed, expected, 1e-4)
 
