@@ -15,9 +15,10 @@ from d2py.cpu.program import Program
 from d2py.cpu.schedule import Schedule, Step
 from d2py.cpu.weights import Weights, with_weights
 from d2py.errors import InputError
-from d2py.graph import input_names, metadata_of, optimize, output_names
+from d2py.graph import input_names, optimize, output_names
 from d2py.graph.checks import check_module
 from d2py.graph.ir import Dataflow, dtype_of, shape_of
+from d2py.graph.names import metadata_of
 from d2py.graph.regions import inline_regions
 from d2py.lower import simplify
 from d2py.lower.precision import to_half

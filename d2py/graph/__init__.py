@@ -6,9 +6,7 @@ from d2py.graph.names import (
     input_names,
     layer_name,
     layers,
-    metadata_of,
     output_names,
-    with_metadata,
 )
 from d2py.graph.optimize import optimize
 from d2py.graph.pixels import fold_input
@@ -21,8 +19,6 @@ __all__ = [
     "input_names",
     "layer_name",
     "layers",
-    "metadata_of",
     "optimize",
     "output_names",
-    "with_metadata",
 ]

@@ -83,7 +83,7 @@ def with_names(mod: tvm.IRModule, inputs: Sequence[str], outputs: Sequence[str])
 
 
 def metadata_of(mod: tvm.IRModule) -> dict[str, Any]:
-    """What the module says of itself. `build` hands it on as `Model.metadata`."""
+    """What the module says of itself, as plain values. It becomes `Model.metadata`."""
     return json.loads(str(mod["main"].attrs.get(METADATA) or "{}"))
 
 

@@ -11,9 +11,8 @@ from tvm.relax import op
 
 import d2py
 from d2py.errors import InputError, UnsupportedError
-from d2py.graph import with_metadata
 from d2py.graph.ir import const
-from d2py.graph.names import with_names
+from d2py.graph.names import with_metadata, with_names
 from d2py.runtime.host import host_cpu
 from tests.cpu.support import assert_close, module, normal
 
