@@ -21,6 +21,7 @@ from d2py.graph.ir import Dataflow, dtype_of, shape_of
 from d2py.graph.names import metadata_of
 from d2py.graph.regions import inline_regions
 from d2py.lower import simplify
+from d2py.lower.commuting import convolve_before_enlarging, scale_weights
 from d2py.lower.precision import to_half
 from d2py.runtime import Model, Signature, TensorSpec
 from d2py.runtime.threads import check_threads
@@ -128,9 +129,10 @@ def _schedule(
             f"`precision` is {precision!r}, and a CPU has {PRECISIONS}. For int8, pass the module "
             "that d2py.quantize returns."
         )
-    mod = simplify(mod)
-    if precision == "bf16" and isa.bf16:
-        mod = to_half(mod, "bfloat16")
+    if precision == "bf16" and isa.bf16:  # its kernels take only constant weights
+        mod = to_half(simplify(mod, convolve_before_enlarging), "bfloat16")
+    else:
+        mod = simplify(mod, convolve_before_enlarging, scale_weights)
     return mod, generate(mod["main"], isa, without)
 
 

@@ -1,5 +1,6 @@
 """From groups of operators to a list of kernel calls, and the memory that each one touches."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -71,6 +72,9 @@ class Schedule:
         vector_axis = order[-1] if order else None
         if order is None:
             order = made.main_input.order if made.inputs else range(len(made.shape))
+            whole = [view for view in made.inputs if view.size == math.prod(made.shape)]
+            if whole and all(view.is_constant for view in whole):  # the others only scale it
+                order = whole[0].order
         home = self.views[group.result] = self.placement.home(group.result, order, vector_axis)
         return replace(made, outputs=[home])
 

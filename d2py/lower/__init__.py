@@ -6,7 +6,7 @@ Taught in :doc:`/doc/kernels/network`.
 import tvm
 
 from d2py.graph.constants import fold_constant
-from d2py.graph.rewrite import rewrite
+from d2py.graph.rewrite import Rule, rewrite
 from d2py.lower import integer
 from d2py.lower.attention import plain_attention
 from d2py.lower.decompose import decompose
@@ -16,9 +16,12 @@ from d2py.lower.rescaling import fold_rescaling
 from d2py.lower.transposed import shuffle_phases
 
 
-def simplify(mod: tvm.IRModule) -> tvm.IRModule:
-    """An optimized module in the few operators that have kernels, with real integer layers."""
+def simplify(mod: tvm.IRModule, *more: Rule) -> tvm.IRModule:
+    """An optimized module in the few operators that have kernels, with real integer layers.
+
+    `more` are a back end's own rules, which come last.
+    """
     mod = rewrite(mod, decompose)
     mod = rewrite(mod, *integer.RULES, plain_attention)
     rules = integer.fold_dequantize, fold_constant, shuffle_phases, rejoin_slices, fold_rescaling
-    return rewrite(mod, *rules, hoist_elementwise)
+    return rewrite(mod, *rules, hoist_elementwise, *more)
