@@ -13,7 +13,7 @@ from ultralytics.utils.nms import non_max_suppression
 import d2py
 from d2py.book import assets, models
 from d2py.data import Card, InputSpec, read_photo
-from d2py.vision import Detections, Detector, box_iou, decode, draw, rotated_iou, suppress
+from d2py.vision import Detections, Detector, decode, draw, rotated_iou, suppress
 
 SIZE = 64, 96
 LEVELS = [2, 3, 4]
@@ -168,16 +168,37 @@ def test_a_crowd_of_rotated_boxes():
     np.testing.assert_array_equal(suppress(found, 0.6).rotated, rows[:, [0, 1, 2, 3, 6]])
 
 
-def test_the_trained_detector_under_a_mask_head_in_fp32_and_int8(asset, image):
+def test_the_trained_detector_under_a_seeded_mask_head(asset, image):
     asset("yolo11n.pt")
-    path = models.yolo_file("yolo11n-seg", trained="detector", size=(128, 192))
-    mod = d2py.load(path)
-    detector = Detector(d2py.build(mod), confidence=0.4)
+    path = models.yolo_file("yolo11n-seg", trained="detector", size=(128, 192), simplify=False)
+    detector = on_onnx_runtime(path, confidence=0.4)
     found = detector(image)
     assert_same(found, predict(path, image, conf=0.4))
     assert detector.names[found.classes[0]] == "person"
 
-    photos = detector.card.spec.batches([image, *map(assets.photo, assets.PHOTOS)])
-    close = Detector(d2py.build(d2py.graph.fold_input(d2py.quantize(mod, photos))))(image)
-    close = close[box_iou(found.boxes[:, None], close.boxes).argmax(axis=1)]
-    assert (found.masks & close.masks).sum() > 0.85 * (found.masks | close.masks).sum()
+
+@pytest.mark.parametrize("task", ["segment", "pose", "obb"])
+def test_built_in_fp32_and_close_in_int8(task, image, tmp_path):
+    path = export(tmp_path, *HEADS[task])
+    mod = d2py.load(path)
+    fp32 = Detector(d2py.build(mod), confidence=0.15, limit=12)
+    found = fp32(image)
+    assert_same(found, predict(path, image, conf=0.15, max_det=12))
+
+    photos = fp32.card.spec.batches([image, *map(assets.photo, assets.PHOTOS)])
+    int8 = d2py.build(d2py.quantize(mod, photos, widen=False, check=False))
+
+    def same_proposals(x):
+        """Seeded scores nearly tie, so the float model says which proposals are compared."""
+        table, *others = int8(x)
+        table[:, :7] = fp32.model(x)[0][:, :7]
+        return table, *others
+
+    close = Detector(same_proposals, fp32.card, confidence=0.15, limit=12)(image)
+    if task == "segment":
+        assert 0.9 < (found.masks & close.masks).sum() / (found.masks | close.masks).sum() < 1
+    elif task == "pose":
+        input_pixel = image.shape[1] / SIZE[1]
+        assert 0 < np.abs(found.keypoints - close.keypoints).max() < 2 * input_pixel
+    else:
+        assert 0 < np.abs(found.rotated - close.rotated).max() < 0.03
