@@ -130,9 +130,8 @@ def _narrow_tensors(
     narrow = {data for layer in layers for data in flow.data(layer)}
     # Squeeze-excite pools a large image and then scales it, and so has to store it in between.
     pooled = [x for var in inner if op_name(flow.value(var)) == "mean" for x in flow.data(var)]
-    narrow |= {
-        x for x in pooled if x.ty.ndim == 4 and dtype_of(x) == "float32" and len(flow.users[x]) > 1
-    }
+    images = [x for x in pooled if x.ty.ndim == 4 and dtype_of(x) == "float32"]
+    narrow |= {x for x in images if len(flow.users[x]) > 1}
     attentions = filter(None, (attention_at(flow.value(var), flow) for var in inner))
     narrow |= {x for found in attentions for x in found.operands if not is_constant(x)}
     narrow |= reachable(narrow, sources)

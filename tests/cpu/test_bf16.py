@@ -101,6 +101,15 @@ def test_winograd_rounds_about_as_much_as_the_plain_sum():
     assert np.std(run(body, x) - exact) < 2.5 * np.std(plain - exact)
 
 
+@needs_bf16
+def test_a_fused_activation_is_off_by_less_than_its_rounding():
+    x = np.linspace(-12, 12, 64 * 32, dtype="float32").reshape(64, 32)
+    same = np.eye(32, dtype="float32")
+    actual = run(lambda x: op.matmul(op.nn.silu(op.matmul(x, const(same))), const(same)), x)
+    expected = F.silu(torch.tensor(rounded(x))).numpy()
+    np.testing.assert_allclose(actual, expected, rtol=1.1 * 2**-8)
+
+
 def through_a_layer(ours, theirs):
     """A step whose result a convolution reads, so that it works on 16-bit tensors."""
 

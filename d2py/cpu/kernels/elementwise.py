@@ -21,7 +21,7 @@ class Site(NamedTuple):
 
     k: Kernel
     call: relax.Call
-    rough: bool  # the result ends as 8 bits, which hide an error of a fraction of a step
+    rough: bool  # the result ends as 8 bits or as bf16, which hide a fraction of a step
 
 
 def _plain(function: Callable[..., Expr]) -> Callable[..., Expr]:

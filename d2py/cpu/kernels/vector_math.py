@@ -97,8 +97,8 @@ def over_one_plus_exp(k: Kernel, numerator: Expr, x: Expr, rough: bool) -> Expr:
 
 
 def rough_exp2(k: Kernel, t: Expr) -> Expr:
-    """2**t, within 0.3%."""
-    return _exp2(k, t, 2)
+    """2**t, within 0.3%. That would show in bf16, so a model in bf16 gets it within 0.02%."""
+    return _exp2(k, t, 3 if k.isa.bf16 else 2)
 
 
 def _exp2(k: Kernel, t: Expr, degree: int) -> Expr:
