@@ -106,9 +106,12 @@ def _functions() -> dict[str, tirx.PrimFunc]:
     def share(board: T.handle, thread: T.int64) -> T.int32:
         # Works until no task is left unclaimed.
         threads: T.let = _read(board, THREADS)
+        # With one task a thread, a helper's look at other rows would only disturb their owners.
+        looks_around: T.let = thread == 0 or _read(_row(board, thread), TASKS) > threads
         step: T.int64 = 0
-        while step < threads:
-            row: T.let = _row(board, T.truncmod(thread + step, threads))
+        while step < T.Select(looks_around, threads, T.int64(1)):
+            owner: T.let = T.Select(thread + step < threads, thread + step, thread + step - threads)
+            row: T.let = _row(board, owner)
             state: T.let = _read(row, STATE)
             # Claims shrink towards the end, so that the threads finish together.
             count: T.let = T.min(T.truncdiv(_unclaimed(state) + 2, 3), LARGEST_CLAIM)
@@ -149,7 +152,7 @@ def _functions() -> dict[str, tirx.PrimFunc]:
                 T.tvm_throw_last_error()
             return 0
 
-        tasks: T.let = T.Select(stated[0] > 0, stated[0], threads * TASKS_A_THREAD)
+        tasks: T.let = T.Select(stated[0] > 0, T.max(stated[0], threads), threads * TASKS_A_THREAD)
         for step in range(threads):
             thread: T.let = threads - 1 - step  # the helpers first
             row: T.let = _row(board, thread)

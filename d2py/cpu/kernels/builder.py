@@ -18,7 +18,8 @@ Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
 # Waking the other threads takes about a microsecond, so shorter kernels run on one.
 MIN_PARALLEL_CYCLES = 6000
-TASK_CYCLES = 36  # what it costs to begin a task
+MIN_CLAIMING_CYCLES = 40_000  # a shorter kernel is fastest with just one task for each thread
+TASK_CYCLES = 64  # what it costs to begin a task
 PLANNED_THREADS = 16  # kernels have tasks for this many, whatever machine builds them
 # A float32 sum rounds each term to the precision of the total. Where the terms are alike, they
 # all round the same way, and the error grows with their number. Longer sums are kept in float64.
@@ -219,9 +220,7 @@ class Kernel:
         if not self._in_task:
             self.heaviest = max(self.heaviest, (cycles, tasks))
         if count > 1:
-            stated, nothing = (tirx.reinterpret("handle", index_of(n)) for n in (tasks, 0))
-            call = tirx.call_extern("int32", "TVMFFIEnvSetStream", *TASK_COUNT, stated, nothing)
-            self.emit(tirx.Evaluate(call))
+            self._tell_launcher(tasks if cycles > MIN_CLAIMING_CYCLES else 1)
             self._in_task, self.threads = True, 1  # loops inside a task have its one thread
         with self.loop(count, "task", tirx.ForKind.PARALLEL) as task:
             index = []
@@ -240,6 +239,12 @@ class Kernel:
         words = tirx.reinterpret(PointerType(PrimType("int64"), "global"), board)
         self.emit(tirx.DeclBuffer(header, data=words))
         return tirx.if_then_else(tirx.isnullptr(board), index_of(1), header[THREADS])
+
+    def _tell_launcher(self, tasks: int) -> None:
+        """TVM does not pass a loop's length on. Any other launcher ignores this number."""
+        stated, nothing = (tirx.reinterpret("handle", index_of(n)) for n in (tasks, 0))
+        call = tirx.call_extern("int32", "TVMFFIEnvSetStream", *TASK_COUNT, stated, nothing)
+        self.emit(tirx.Evaluate(call))
 
     @contextmanager
     def stretch(self, chunk: Index, size: int, extent: int, name: str) -> Iterator[Index]:
