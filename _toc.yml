@@ -46,6 +46,7 @@ chapters:
       - file: doc/kernels/integer-dot
       - file: doc/kernels/metaschedule
       - file: doc/kernels/network
+      - file: doc/kernels/threads
   - file: doc/yolo/index
     sections:
       - file: doc/yolo/preprocessing

@@ -1,7 +1,6 @@
 """From a schedule to an IRModule: the kernels, and a `main` that allocates and calls them."""
 
 import tvm
-import tvm_ffi
 from tvm import relax
 
 from d2py.cpu.schedule import Schedule
@@ -23,7 +22,7 @@ def assemble(
     renaming = Rewriter(mod)  # of the variables that generic steps read
     offsets, arena_bytes = plan_arena([step.storages for step in schedule.steps])
     tensors = {schedule.tensors[param]: param for param in params}
-    kernels: dict[tvm_ffi.StructuralKey, relax.GlobalVar] = {}
+    kernels: dict[str, relax.GlobalVar] = {}
     calls = []
 
     def allocate(storage: Storage, name: str) -> relax.Var:
@@ -62,12 +61,11 @@ def assemble(
                 if step.code in schedule.tensors:
                     tensors[schedule.tensors[step.code]] = result
                 continue
-            key = tvm_ffi.StructuralKey(step.code)  # layers that differ only in weights share code
-            if key not in kernels:
-                name = f"{step.kernel}_{len(kernels)}"
-                kernels[key] = builder.add_func(step.code.with_attr("global_symbol", name), name)
-            builder.emit(relax.Call(kernels[key], [*blocks, *map(argument, step.storages)]), "_")
-            calls.append((step.layer, kernels[key].name_hint))
+            name = str(step.code.attrs["global_symbol"])
+            if name not in kernels:
+                kernels[name] = builder.add_func(step.code, name)
+            builder.emit(relax.Call(kernels[name], [*blocks, *map(argument, step.storages)]), "_")
+            calls.append((step.layer, name))
         results = [tensor(storage) for _, storage in sorted(schedule.outputs.items())]
         outputs = builder.emit(relax.Tuple(results))
     body = block.returning(outputs)

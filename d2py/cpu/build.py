@@ -1,6 +1,7 @@
 """The back end's stages, in order. Taught in :doc:`/doc/kernels/network`."""
 
 from collections.abc import Collection, Sequence
+from contextlib import closing
 from itertools import product
 from typing import Any
 
@@ -8,11 +9,11 @@ import tvm
 from tvm import relax
 
 from d2py.cpu.assemble import assemble
-from d2py.cpu.codegen import compile_module
+from d2py.cpu.codegen import Compiler
 from d2py.cpu.generators import generate
 from d2py.cpu.isa import Target, instruction_set, instruction_sets
 from d2py.cpu.program import Program
-from d2py.cpu.schedule import Schedule, Step
+from d2py.cpu.schedule import OnKernel, Schedule, Step
 from d2py.cpu.weights import Weights, with_weights
 from d2py.errors import InputError
 from d2py.graph import input_names, optimize, output_names
@@ -28,7 +29,7 @@ from d2py.runtime.threads import check_threads
 from d2py.runtime.variants import Variant
 
 Names = Collection[str]
-OPTIONAL = ("fusion", "placement", "winograd")
+OPTIONAL = ("fusion", "placement", "unrolling", "winograd")
 PRECISIONS = ("fp32", "bf16")
 
 
@@ -43,8 +44,8 @@ def build(
 
     `target` is a name from `INSTRUCTION_SETS` or an LLVM target, and defaults to this CPU.
     `threads` defaults to `TVM_NUM_THREADS` or `OMP_NUM_THREADS`, or else to the physical cores
-    within the CPU quota. `without` switches off any of "fusion", "placement" and "winograd", to
-    measure what they gain. Taught in :doc:`/doc/kernels/network`.
+    within the CPU quota. `without` switches off any of "fusion", "placement", "unrolling" and
+    "winograd", to measure what they gain. Taught in :doc:`/doc/kernels/network`.
 
     With `precision="bf16"`, float layers multiply 16-bit numbers on a target that has instructions
     for that, and stay in fp32 on any other. Taught in :doc:`/doc/quantization/bf16`.
@@ -70,10 +71,11 @@ def build_optimized(
     _check_shapes(mods)
     weights, parts, variants = Weights(), [], []
     for index, (isa, source) in enumerate(product(isas, mods)):
-        simple, schedule = _schedule(source, isa, threads, without, precision)
-        kernels, calls = assemble(simple, schedule, weights)
         suffix = f"_v{index}" if index else ""  # TVM's own loaders expect a `main`
-        parts.append(compile_module(kernels, isa, suffix))
+        with closing(Compiler(isa, suffix)) as compiler:
+            simple, schedule = _schedule(source, isa, threads, without, precision, compiler.add)
+            kernels, calls = assemble(simple, schedule, weights)
+            parts.append(compiler.finish(kernels))
         names = tuple((layer, kernel + suffix) for layer, kernel in calls)
         variants.append(Variant("main" + suffix, _signature(simple), isa.name, isa.cpu, names))
     program = Program(parts, weights.block(), isas[0])
@@ -118,7 +120,12 @@ def _optimized(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _schedule(
-    mod: tvm.IRModule, target: Target, threads: int | None, without: Names, precision: str
+    mod: tvm.IRModule,
+    target: Target,
+    threads: int | None,
+    without: Names,
+    precision: str,
+    on_kernel: OnKernel = lambda _: None,
 ) -> tuple[tvm.IRModule, Schedule]:
     isa = instruction_set(target, precision == "bf16")
     check_threads(threads)
@@ -133,7 +140,7 @@ def _schedule(
         mod = to_half(simplify(mod, convolve_before_enlarging), "bfloat16")
     else:
         mod = simplify(mod, convolve_before_enlarging, scale_weights)
-    return mod, generate(mod["main"], isa, without)
+    return mod, generate(mod["main"], isa, without, on_kernel)
 
 
 def _listed(given: Any) -> list:

@@ -1,6 +1,6 @@
 """From the module of kernels to machine code, on all cores."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import tvm
 from tvm import relax, tirx
@@ -49,44 +49,61 @@ def _kernel_pipeline() -> tuple[tvm.transform.Pass, object, object]:
 tirx.register_tir_pipeline("d2py", _kernel_pipeline)
 
 
-def compile_module(
-    mod: tvm.IRModule, isa: InstructionSet, suffix: str = ""
-) -> tuple[tvm.IRModule, list[tvm.runtime.Module]]:
-    """Compiles the kernels in batches, side by side. `suffix` is added to every function's name.
+class Compiler:
+    """Compiles kernels in batches, side by side, while its caller generates the next ones.
 
-    Returns the rest of the module, ready to become bytecode, and the libraries that it calls.
+    `suffix` is added to every function's name.
     """
-    target, runs_here = isa.target, not host_cpu().lacks(isa.cpu)
-    install_launcher()
-    with target:
-        mod = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
-    ours = {}
-    for gv, func in mod.functions_items():
-        if SCHEDULED in func.attrs:
-            ours[gv.name_hint + suffix] = func.with_attr("global_symbol", gv.name_hint + suffix)
-            mod[gv] = relax.ExternFunc(gv.name_hint + suffix)
-        elif isinstance(func, tirx.PrimFunc):
-            mod[gv] = generic.prepare(func)
 
-    def compile_kernels(names: list[str]) -> tvm.runtime.Module:
-        library = tirx.build(tvm.IRModule({name: ours[name] for name in names}), target, "d2py")
-        if runs_here:
-            library.get_function(names[0])  # LLVM would wait for the first call to emit the code
+    def __init__(self, isa: InstructionSet, suffix: str = "") -> None:
+        install_launcher()
+        self.target, self.suffix = isa.target, suffix
+        self._runs_here = not host_cpu().lacks(isa.cpu)
+        self._pool = ThreadPoolExecutor(default_threads())
+        self._batch: dict[str, tirx.PrimFunc] = {}
+        self._libraries: list[Future[tvm.runtime.Module]] = []
+
+    def add(self, kernel: tirx.PrimFunc) -> None:
+        name = kernel.attrs["global_symbol"] + self.suffix
+        self._batch[name] = kernel.with_attr("global_symbol", name)
+        if len(self._batch) == KERNELS_A_LIBRARY:
+            self._submit()
+
+    def finish(self, mod: tvm.IRModule) -> tuple[tvm.IRModule, list[tvm.runtime.Module]]:
+        """Takes the module that calls the added kernels. Returns the rest of it, ready to become
+        bytecode, and the libraries that it calls."""
+        self._submit()
+        with self.target:
+            mod = relax.transform.LegalizeOps()(relax.backend.DispatchSortScan()(mod))
+        for gv, func in mod.functions_items():
+            if SCHEDULED in func.attrs:
+                mod[gv] = relax.ExternFunc(gv.name_hint + self.suffix)
+            elif isinstance(func, tirx.PrimFunc):
+                mod[gv] = generic.prepare(func)
+        with self.target:
+            mod = relax.get_pipeline("default")(mod)
+        if self.suffix:
+            mod = _renamed(mod, self.suffix)
+        others = {gv: f for gv, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}
+        libraries = [tirx.build(tvm.IRModule(others), self.target)] if others else []
+        for gv in others:
+            mod[gv] = relax.ExternFunc(gv.name_hint)
+        ours = [library.result() for library in self._libraries]
+        return mod, [*ours, *libraries, *(mod.attrs.get("external_mods") or [])]
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _submit(self) -> None:
+        if self._batch:
+            self._libraries.append(self._pool.submit(self._compile, self._batch))
+            self._batch = {}
+
+    def _compile(self, batch: dict[str, tirx.PrimFunc]) -> tvm.runtime.Module:
+        library = tirx.build(tvm.IRModule(batch), self.target, "d2py")
+        if self._runs_here:  # LLVM would wait for the first call to emit the code
+            library.get_function(next(iter(batch)))
         return library
-
-    names = list(ours)
-    batches = [names[i : i + KERNELS_A_LIBRARY] for i in range(0, len(names), KERNELS_A_LIBRARY)]
-    with ThreadPoolExecutor(default_threads()) as pool:
-        libraries = list(pool.map(compile_kernels, batches))
-    with target:
-        mod = relax.get_pipeline("default")(mod)
-    if suffix:
-        mod = _renamed(mod, suffix)
-    if others := {gv: f for gv, f in mod.functions_items() if isinstance(f, tirx.PrimFunc)}:
-        libraries.append(tirx.build(tvm.IRModule(others), target))
-    for gv in others:
-        mod[gv] = relax.ExternFunc(gv.name_hint)
-    return mod, [*libraries, *(mod.attrs.get("external_mods") or [])]
 
 
 def _renamed(mod: tvm.IRModule, suffix: str) -> tvm.IRModule:

@@ -15,7 +15,7 @@ from d2py.cpu.kernels.pointwise import pointwise
 from d2py.cpu.kernels.rows import row_axes, rowwise
 from d2py.cpu.kernels.window import window
 from d2py.cpu.kernels.winograd_choice import method_for
-from d2py.cpu.schedule import Schedule, Step
+from d2py.cpu.schedule import OnKernel, Schedule, Step
 from d2py.graph.attention import attention_at, turn
 from d2py.graph.ir import Dataflow, array_of, dtype_of, multiply_adds, op_name, shape_of
 from d2py.graph.names import layer_name
@@ -33,12 +33,15 @@ TAPS_FIRST = (2, 3, 1, 0)  # the order of a convolution's weights that matches c
 SMALL_IMAGE = 1 << 16  # elements; a float convolution reads such an image in any layout
 
 
-def generate(main: relax.Function, isa: InstructionSet, without: Collection[str]) -> Schedule:
+def generate(
+    main: relax.Function, isa: InstructionSet, without: Collection[str], on_kernel: OnKernel
+) -> Schedule:
     """Groups the lines of `main`, and writes each group's kernel in order."""
     flow = Dataflow(main)
     roles = partial(role_of, flow=flow, isa=isa, without=without)
     groups = fuse(flow, roles, enabled="fusion" not in without)
-    s = Schedule(flow, Placement(flow, groups, enabled="placement" not in without), isa)
+    s = Schedule(flow, Placement(flow, groups, enabled="placement" not in without), isa, on_kernel)
+    s.unrolls = "unrolling" not in without
     s.rough = {group.result for group in groups if _is_rough(group)}
     if "fusion" in without:  # a line computes the same, whether or not it shares a kernel
         fused = fuse(flow, partial(roles, without=set(without) - {"fusion"}), enabled=True)

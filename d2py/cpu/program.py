@@ -12,7 +12,7 @@ from d2py.cpu.launcher import compile_launcher
 from d2py.cpu.weights import with_weights
 from d2py.graph.ir import array_of
 
-Compiled = tuple[tvm.IRModule, list[tvm.runtime.Module]]  # what `compile_module` returns
+Compiled = tuple[tvm.IRModule, list[tvm.runtime.Module]]  # what `Compiler.finish` returns
 
 
 class Program:

@@ -1,11 +1,12 @@
 """From groups of operators to a list of kernel calls, and the memory that each one touches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tvm import relax, tirx
+from tvm_ffi import StructuralKey
 
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import Kernel
@@ -27,6 +28,7 @@ from d2py.lower.placement import Placement
 from d2py.lower.views import NO_HALO, Halo, Storage, View
 
 SUFFIXES = {**dict.fromkeys(BYTES, "_int8"), "bfloat16": "_bf16"}  # of a kernel, by what it reads
+OnKernel = Callable[[tirx.PrimFunc], None]  # is given each new kernel as soon as it is written
 
 
 @dataclass
@@ -40,20 +42,24 @@ class Step:
     bytes: int  # of the tensors that it reads and writes
     storages: list[Storage]
     code: tirx.PrimFunc | relax.Var  # or, for a generic step, the line to hand to TVM
-    tasks: int | None = None  # that threads can claim in its longest loop; unknown if generic
+    tasks: int | None = None  # how many threads its longest loop can occupy; unknown if generic
 
 
 class Schedule:
     """The steps so far, and the view of each tensor. `d2py.cpu.generators` fills it."""
 
-    def __init__(self, flow: Dataflow, placement: Placement, isa: InstructionSet) -> None:
-        self.flow, self.placement, self.isa = flow, placement, isa
+    def __init__(
+        self, flow: Dataflow, placement: Placement, isa: InstructionSet, on_kernel: OnKernel
+    ) -> None:
+        self.flow, self.placement, self.isa, self.on_kernel = flow, placement, isa, on_kernel
+        self.unrolls = True  # whether epilogues may be unrolled
         self.steps: list[Step] = []
         self.views: dict[relax.Expr, View] = {}
         self.tensors: dict[relax.Expr, Storage] = {}  # variables that are a whole tensor to TVM
         self.outputs: dict[int, Storage] = {}
         self.rough: set[relax.Var] = set()  # results that may come from fast approximations
         self._borrowed: set[Storage] = set()
+        self._kernels: dict[StructuralKey, tirx.PrimFunc] = {}
 
     def view(self, expr: relax.Expr) -> View:
         return View.of(array_of(expr)) if is_constant(expr) else self.views[expr]
@@ -76,7 +82,7 @@ class Schedule:
             if whole and all(view.is_constant for view in whole):  # the others only scale it
                 order = whole[0].order
         home = self.views[group.result] = self.placement.home(group.result, order, vector_axis)
-        return replace(made, outputs=[home])
+        return replace(made, outputs=[home], unrolls=self.unrolls)
 
     def arranged(
         self,
@@ -129,5 +135,14 @@ class Schedule:
         work, operators = sum(map(multiply_adds, calls)), tuple(map(op_name, calls))
         if work:
             name += SUFFIXES.get(views[0].dtype, "")
-        storages, code, (_, tasks) = list(kernel.params), kernel.finish(), kernel.heaviest
+        storages, (_, tasks) = list(kernel.params), kernel.heaviest
+        code = self._shared(kernel.finish(), name)
         self.steps.append(Step(layer, name, operators, work, size, storages, code, tasks))
+
+    def _shared(self, code: tirx.PrimFunc, family: str) -> tirx.PrimFunc:
+        """The code with its name. Layers that differ only in weights share both."""
+        key = StructuralKey(code)
+        if key not in self._kernels:
+            self._kernels[key] = code.with_attr("global_symbol", f"{family}_{len(self._kernels)}")
+            self.on_kernel(self._kernels[key])
+        return self._kernels[key]

@@ -5,6 +5,7 @@ import json
 import mmap
 import re
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ from d2py.runtime import team
 from d2py.runtime.host import CPU
 from d2py.runtime.linker import find_compiler, link_objects
 from d2py.runtime.native import tvm_ffi
+from d2py.utils.cores import default_threads
 from d2py.utils.file import scratch_file
 
 # The functions that TVM's runtime library brings to every process that loads a model.
@@ -122,11 +124,15 @@ def _write_objects(root: Any, weights: np.ndarray, library: Path) -> list[str]:
     sizes.append(weights.size)
     modules.append(_room_for(weights, json.loads(target)["mtriple"]))
     paths = [f"{library}.{index}.o" for index in range(len(modules))]
-    for module, size, path in zip(modules, sizes, paths, strict=True):
+
+    def write(module: tvm_ffi.Module, size: int, path: str) -> None:
         with scratch_file() as scratch:
             scratch.write_bytes(bytes(size + _HEADERS))
             module.write_to_file(str(scratch), "o")
             shutil.copyfile(scratch, path)
+
+    with ThreadPoolExecutor(default_threads()) as pool:
+        list(pool.map(write, modules, sizes, paths))
     with open(paths[-1], "r+b") as file:
         file.seek(file.read(_HEADERS).index(_PLACEHOLDER.encode()))
         file.write(weights.data)

@@ -1,12 +1,15 @@
 """Kernels have work for sixteen threads, whatever machine builds them."""
 
+import numpy as np
 import pytest
 import timm
+import torch
 from tvm_ffi import structural_equal
 
 import d2py
 from d2py import cpu
 from d2py.cpu.kernels.builder import tiles
+from tests.cpu.support import assert_close, normal
 
 HEAVY = 20_000_000  # multiply-adds
 NETWORKS = {
@@ -36,3 +39,14 @@ def test_the_code_does_not_depend_on_the_builders_threads(monkeypatch):
         monkeypatch.setenv("TVM_NUM_THREADS", default)
         lowered.append(cpu.lower(mod, threads=threads))
     assert all(structural_equal(lowered[0], other) for other in lowered[1:])
+
+
+def test_results_do_not_depend_on_who_does_which_task():
+    block = timm.models.resnet.BasicBlock(48, 48).eval()
+    x = normal(np.random.default_rng(0), 1, 48, 61, 59)
+    model = d2py.build(d2py.load(block, shapes={"x": x.shape}), threads=1)
+    (alone,) = model(x)
+    assert_close(alone, block(torch.from_numpy(x)).detach(), 1e-4)
+    model.threads = 2
+    for _ in range(20):
+        np.testing.assert_array_equal(model(x)[0], alone)

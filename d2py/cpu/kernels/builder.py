@@ -18,7 +18,7 @@ Index = Any  # a Python int or a TIR expression
 SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generation
 # Waking the other threads takes about a microsecond, so shorter kernels run on one.
 MIN_PARALLEL_CYCLES = 6000
-MIN_CLAIMING_CYCLES = 40_000  # a shorter kernel is fastest with just one task for each thread
+MIN_CLAIMING_CYCLES = 100_000  # a shorter kernel is fastest with just one task for each thread
 TASK_CYCLES = 64  # what it costs to begin a task
 PLANNED_THREADS = 16  # kernels have tasks for this many, whatever machine builds them
 # A float32 sum rounds each term to the precision of the total. Where the terms are alike, they
@@ -216,11 +216,12 @@ class Kernel:
             while shared < len(extents) and math.prod(extents[:shared]) < 2 * wanted:
                 shared += 1
         count = math.prod(extents[:shared])
-        tasks = tiles(count, max(count // wanted, 1))
+        is_short = cycles < MIN_CLAIMING_CYCLES
+        tasks = count if is_short else tiles(count, max(count // wanted, 1))
         if not self._in_task:
             self.heaviest = max(self.heaviest, (cycles, tasks))
         if count > 1:
-            self._tell_launcher(tasks if cycles > MIN_CLAIMING_CYCLES else 1)
+            self._tell_launcher(1 if is_short else tasks)
             self._in_task, self.threads = True, 1  # loops inside a task have its one thread
         with self.loop(count, "task", tirx.ForKind.PARALLEL) as task:
             index = []
@@ -241,7 +242,8 @@ class Kernel:
         return tirx.if_then_else(tirx.isnullptr(board), index_of(1), header[THREADS])
 
     def _tell_launcher(self, tasks: int) -> None:
-        """TVM does not pass a loop's length on. Any other launcher ignores this number."""
+        """TVM does not pass a loop's length on. Ours makes at least one task for each thread,
+        and any other launcher ignores the number."""
         stated, nothing = (tirx.reinterpret("handle", index_of(n)) for n in (tasks, 0))
         call = tirx.call_extern("int32", "TVMFFIEnvSetStream", *TASK_COUNT, stated, nothing)
         self.emit(tirx.Evaluate(call))

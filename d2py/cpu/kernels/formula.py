@@ -64,6 +64,7 @@ class Formula:
     inputs: Sequence[View]
     outputs: Sequence[View] = ()  # where the result goes, unless a kernel consumes it
     rough: bool = False
+    unrolls: bool = True
 
     @staticmethod
     def copy(source: View, destination: View) -> "Formula":
@@ -89,7 +90,11 @@ class Formula:
         """How to loop over a tile's results. A short formula is unrolled, which leaves the tile
         in registers. A long one would gain nothing, and LLVM takes minutes over such code."""
         length = sum(_instructions(term) for term in self.terms if isinstance(term, Apply))
-        return tirx.ForKind.UNROLLED if length <= LONGEST_UNROLLED else tirx.ForKind.SERIAL
+        return (
+            tirx.ForKind.UNROLLED
+            if self.unrolls and length <= LONGEST_UNROLLED
+            else tirx.ForKind.SERIAL
+        )
 
     def with_views(self, shape: Sequence[int], change: Callable[[View], View]) -> "Formula":
         inputs, outputs = ([change(view) for view in of] for of in (self.inputs, self.outputs))
