@@ -110,7 +110,7 @@ def random_graph(rng, length, steps=STEPS):
     st.integers(4, 16),
     targets,
     threads,
-    st.sampled_from([(), (), (), ["fusion"], ["placement"]]),
+    st.sampled_from([(), (), (), ["fusion"], ["placement"], ["unrolling"]]),
     generators,
 )
 def test_random_graphs(length, target, threads, without, rng):

@@ -26,8 +26,8 @@ def test_heavy_kernels_have_tasks_for_sixteen_threads(name, target):
     net = timm.create_model(name, **NETWORKS[name]).eval()
     steps = cpu.plan(d2py.load(net, shapes={"images": (1, 3, 224, 224)}), target, threads=2)
     steps = [step for step in steps if step.multiply_adds]
-    heavy = [step.tasks for step in steps if step.multiply_adds > HEAVY]
-    assert heavy and min(heavy) >= 28
+    heavy = [step for step in steps if step.multiply_adds > HEAVY]
+    assert heavy and not [(step.layer, step.tasks) for step in heavy if step.tasks < 28]
     busiest = sum(step.multiply_adds / step.tasks * tiles(step.tasks, 16) for step in steps)
     assert sum(step.multiply_adds for step in steps) / busiest > 13
 
