@@ -65,8 +65,8 @@ class Product:
         self.tile = tile or tiling.best_tile(self.work, k.isa, k.threads)
         self.blocks = tiles(channels, self.tile.vectors * lanes)
         pixels = math.prod(data.storage.shape)
-        self.prefetches = weights.is_constant and weights.size > pixels
-        self.by_weights = tiling.splits_weights(weights.size, pixels + math.prod(first.shape))
+        self.by_weights = tiling.splits_weights(weights, pixels + math.prod(first.shape))
+        self.prefetches = weights.is_constant and (self.by_weights or weights.size > pixels)
         self.first = _packed(first, self.blocks, self.tile.vectors, lanes)
         self.is_packed, self.weights = weights.is_constant, weights
         if self.is_packed:

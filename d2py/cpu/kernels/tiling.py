@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from d2py.cpu.isa import InstructionSet
 from d2py.cpu.kernels.builder import busiest, tiles
+from d2py.lower.views import View
 
 # What the cores of the last ten years have in common, near enough to rank tiles.
 MULTIPLIES_A_CYCLE = LOADS_A_CYCLE = 2
@@ -48,11 +49,12 @@ def finished_together(tile: Tile, channels: int, lanes: int) -> tuple[int, int]:
     return pixels, vectors
 
 
-def splits_weights(weights: int, activations: int) -> bool:
+def splits_weights(weights: View, activations: int) -> bool:
     """Whether the threads share out a layer's weights, and not its pixels. A thread that keeps to
     its part of the image finds it in its own cache, layer after layer, which is worth reading some
-    weights twice."""
-    return weights > 1.5 * activations
+    weights twice, as long as they fit that cache too."""
+    fits = weights.size * weights.storage.itemsize <= CACHES[1][0]
+    return weights.size > activations * (1.5 if fits else 0.25)
 
 
 def candidates(work: Work, isa: InstructionSet) -> Iterator[Tile]:

@@ -65,7 +65,7 @@ def convolution(
     groups, *positions, _, _, depth, channels = matrices.shape
     blocks = tiles(channels, tile.vectors * k.isa.lanes)
     batches, shares = tiles(patches.total, tile.columns), tiles(blocks, method.blocks)
-    by_weights = splits_weights(matrices.size, image.size + math.prod(epilogue.shape))
+    by_weights = splits_weights(matrices, image.size + math.prod(epilogue.shape))
     extents = [groups, shares, batches] if by_weights else [batches, groups, shares]
     # Where threads would lack work, each block is a task. Otherwise a share's first does them all.
     is_fine = k.let(tirx.Select(2 * k.team_size() > math.prod(extents), 1, 0)) > 0
