@@ -8,7 +8,7 @@ from tvm import relax
 
 from d2py.cpu.families import role_of
 from d2py.cpu.isa import InstructionSet
-from d2py.cpu.kernels import dense, transposed, winograd, winograd_int8
+from d2py.cpu.kernels import dense, depthwise_int8, transposed, winograd, winograd_int8
 from d2py.cpu.kernels.attention import Heads, attention
 from d2py.cpu.kernels.formula import formula
 from d2py.cpu.kernels.pointwise import pointwise
@@ -118,7 +118,11 @@ def _window(s: Schedule, group: Group, call: relax.Call) -> None:
     weights = _weights(s, group, call) if op_name(call) == "nn.conv2d" else None
     epilogue = s.epilogue(group, CHANNELS_LAST)
     with s.kernel(group, "depthwise" if weights else "max_pool", image, epilogue) as k:
-        window(k, image, weights, layer_data(call, s.flow)[1], covering_window(call), epilogue)
+        zero, geometry = layer_data(call, s.flow)[1], covering_window(call)
+        if weights and depthwise_int8.suits(image, weights, geometry, s.isa):
+            depthwise_int8.convolution(k, image, weights, zero, geometry, epilogue)
+        else:
+            window(k, image, weights, zero, geometry, epilogue)
 
 
 def _weights(s: Schedule, group: Group, call: relax.Call) -> View:

@@ -44,6 +44,20 @@ class _Sum:
         else:
             self.terms.append((x, gain))
 
+    def take_out_clip(self) -> list[np.ndarray]:
+        """If the one term is a ReLU or a clip, multiplies through it, and returns its bounds:
+        g * clip(x, a, b) + c = clip(g * x + c, g * a + c, g * b + c), for a positive g."""
+        x, gain = self.terms[0]
+        call = self.rewriter.value(x)
+        is_clip = op_name(call) in ("nn.relu", "clip") and is_elementwise(call)
+        if not is_clip or not self.rewriter.has_one_user(x) or gain.min() <= 0:
+            return []
+        bounds = map(scalar, call.args[1:]) if op_name(call) == "clip" else (0, np.inf)
+        moved = [bound * gain + self.offset for bound in bounds]
+        self.terms.clear()
+        self.add(call.args[0], gain)
+        return moved
+
 
 def fold_rescaling(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     """quantize(a * x + b) = round(a / scale * x + (b / scale + zero)), for any number of terms.
@@ -64,27 +78,20 @@ def rescaled(
         return None
     total = _Sum(rewriter, zero)
     total.add(real, 1 / scale.astype("float64"))
-    if len(total.terms) == 1 and _saturation_does(total, dtype):
-        clipped, gain = total.terms.pop()
-        total.add(rewriter.value(clipped).args[0], gain)
+    bounds = total.take_out_clip() if len(total.terms) == 1 else []
     if not all(np.abs(c).max() < LARGEST for c in (total.offset, *(g for _, g in total.terms))):
         return None
     result = const(total.offset, "float32")
     for x, gain in total.terms:
         result = op.add(op.multiply(x, const(gain, "float32")), result)
+    limits = np.iinfo(dtype)
+    for bound, is_beyond, end in zip(bounds, (op.less, op.greater), (limits.min, limits.max)):
+        bound = bound.clip(limits.min, limits.max)
+        if np.any(np.rint(bound) != end):  # or else saturation does the same
+            result, bound = rewriter.emit(result), const(bound, "float32")
+            result = op.where(is_beyond(result, bound), bound, result)
     unit = Grid(np.ones(1, "float32"), np.zeros(1, dtype))
     return pairs.quantize(result, unit, dtype)
-
-
-def _saturation_does(total: _Sum, dtype: str) -> bool:
-    """Whether the sum's one term is a ReLU or a clip whose bounds round to the ends of a byte."""
-    (x, gain), limits = total.terms[0], np.iinfo(dtype)
-    call = total.rewriter.value(x)
-    if op_name(call) not in ("nn.relu", "clip") or not is_elementwise(call) or gain.min() <= 0:
-        return False
-    bounds = map(scalar, call.args[1:]) if op_name(call) == "clip" else (0, np.inf)
-    low, high = (np.rint(bound * gain + total.offset) for bound in bounds)
-    return total.rewriter.has_one_user(x) and low.max() <= limits.min and high.min() >= limits.max
 
 
 def _may_round_roughly(x: relax.Expr, rewriter: Rewriter) -> bool:

@@ -8,15 +8,17 @@ Taught in :doc:`/doc/kernels/network`.
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
+from tvm.tirx import Expr
 
 from d2py.cpu.kernels import tiling
-from d2py.cpu.kernels.builder import Index, Kernel, index_of, like, tile_start, tiles
+from d2py.cpu.kernels.builder import Index, Kernel, like, tile_start, tiles
 from d2py.cpu.kernels.formula import Formula
+from d2py.cpu.kernels.four_rows import four_rows
 from d2py.cpu.kernels.product import WORD, Corner, Product, starting_sums
 from d2py.graph.ir import op_name, shape_of
 from d2py.graph.pairs import largest
@@ -28,7 +30,7 @@ BITS = 7
 TOP = largest(BITS)  # the largest pixel
 # Whole numbers in place of halves: the first two lines are halved once they are summed.
 WEIGHT_TRANSFORM = np.array([[1, 1, 1], [1, -1, 1], [1, 0, 0], [0, 0, 1]], "int8")
-LEAST_DEPTH = 32  # with fewer input channels, the transforms outweigh the saving
+LEAST_DEPTH = 16  # with fewer input channels, the transforms outweigh the saving
 MOST_DEPTH = 4096  # with more, a tile's lines would be too large for a thread's stack
 SCRATCH = 16 << 10  # bytes of lines that a task aims at
 FEW_WEIGHTS = 128 << 10  # so many stay in every core's cache
@@ -87,9 +89,10 @@ def convolution(
     with k.tasks(extents, tiling.cycles(tile, work, k.isa, 1)) as (part, i, pair, chunk):
         top, start = k.let(tile_start(pair, 2, rows)), k.let(tile_start(chunk, span, columns))
         lines = k.scratch((4, span + 3, depth), "uint8")  # a last word may reach beyond its pixel
-        _transform(k, image, zero, [i, top - padding[0], start - padding[1]], lines)
+        corner = i, top - padding[0], start - padding[1], 0
+        four_rows(k, image, zero, corner, span + 2, depth, partial(_store_lines, k, lines))
         product = _product(k, lines, weights, zero, tile)
-        product.by_weights = by_weights
+        product.prefetches = weights.size > image.size
         with (
             k.loop(blocks // parts, "block") as block,
             k.stretch(chunk, run, across, "tile") as step,
@@ -106,35 +109,9 @@ def _lines(d: Sequence[Any]) -> list[Any]:
     return [d[1] + d[2], d[2] - d[1] + 128, d[0] - d[2] + 128, d[3] - d[1] + 128]
 
 
-def _transform(k: Kernel, image: View, zero: np.ndarray, corner: list[Index], lines: View) -> None:
-    """The lines of the four rows from `corner` on, which may lie in the padding."""
-    (_, columns, depth), (_, height, width, _), (i, top, left) = lines.shape, image.shape, corner
-    lanes, zeros = min(4 * k.isa.lanes, depth), View.of(zero.astype("uint8"))
-
-    def is_inside(y: Index, x: Index) -> tirx.Expr:
-        return tirx.all(index_of(y) >= 0, index_of(y) < height, x >= 0, x < width)
-
-    def write(column: Index, x: Index, masks: bool) -> None:
-        with k.loop(tiles(depth, lanes), "vector") as vector:
-            channel, d = (
-                k.let(tile_start(vector, lanes, depth)),
-                k.registers(4, "uint8", lanes, "d"),
-            )
-            for r in range(4):
-                k.set(d, r, k.load(zeros, [channel], lanes))
-                with k.when(is_inside(top + r, x)) if masks else nullcontext():
-                    pixel = k.load(image, [i, top + r, x, channel], lanes)
-                    k.set(d, r, tirx.Min(pixel, like(pixel, TOP)))
-            for line, value in enumerate(_lines([d[r] for r in range(4)])):
-                k.store(lines, [line, column, channel], value)
-
-    with k.loop(columns - 1, "column") as column:
-        x = k.let(left + column, "x")
-        is_whole = tirx.all(is_inside(top, x), is_inside(top + 3, x))
-        with k.when(is_whole):
-            write(column, x, masks=False)
-        with k.when(tirx.Not(is_whole)):
-            write(column, x, masks=True)
+def _store_lines(k: Kernel, lines: View, column: Index, channel: Index, rows: list[Expr]) -> None:
+    for line, value in enumerate(_lines([tirx.Min(row, like(row, TOP)) for row in rows])):
+        k.store(lines, [line, column, channel], value)
 
 
 def _product(k: Kernel, lines: View, weights: View, zero: np.ndarray, tile: tiling.Tile) -> Product:
