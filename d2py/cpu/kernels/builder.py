@@ -147,6 +147,8 @@ class Kernel:
             return value
         if element_of(value) == "bool":  # TVM cannot select by a named vector of conditions
             return value
+        if isinstance(value, tirx.Shuffle) and len(value.vectors) > 1:  # each may lead back to one
+            return self.fresh(value)
         variable = tirx.Var(name, value.ty)
         self.emit(tirx.Bind(variable, value))
         return variable
