@@ -72,6 +72,7 @@ def read_photo(photo: Photo) -> np.ndarray:
     """
     if isinstance(photo, np.ndarray):
         return _from_array(photo)
+    name: object
     file: Any
     if isinstance(photo, str | os.PathLike):
         name, file = str(photo), Path(photo).expanduser()
