@@ -84,8 +84,7 @@ class Team:
     def wake(self, threads: int) -> None:
         """Has `threads - 1` helpers watch the board. It does not wait for them."""
         threads = min(threads, self.rows)  # the launcher writes a row for each, unchecked
-        if self.lost or self.board[LATE]:
-            threads -= self._spared(threads - 1)
+        threads -= self._spared(threads - 1)
         if self.board[THREADS] != threads:
             self.board[THREADS] = threads
         self.wanted = threads
@@ -101,9 +100,10 @@ class Team:
     def _spared(self, helpers: int) -> int:
         """How many helpers to do without. They are late when there are too few cores for all."""
         now, late = monotonic(), self.board[LATE] / 1e9
-        forgiven = TOLERATED * (now - self.counted)
-        self.lost = min(max(self.lost - forgiven, 0) + late, (helpers + 1) * GRACE)
-        self.counted, self.board[LATE] = now, 0
+        excess = min(late - TOLERATED * (now - self.counted), 0.75 * GRACE)  # once is no habit
+        self.lost, self.counted = min(max(self.lost + excess, 0), (helpers + 1) * GRACE), now
+        if late:  # a write takes the header out of the helpers' caches
+            self.board[LATE] = 0
         return min(int(self.lost / GRACE), helpers)
 
     def _help(self, row: int, awake: threading.Event) -> None:

@@ -151,12 +151,12 @@ def test_a_caller_does_not_wait_for_a_helper_that_never_begins(visited, monkeypa
 
 
 @two_cores
-def test_a_late_helper_is_spared_for_a_while(visited, monkeypatch):
+def test_a_helper_that_keeps_being_late_is_spared_for_a_while(visited, monkeypatch):
     together, done, clock = threading.Barrier(2, timeout=60), threading.Event(), [0.0]
     counts = []
 
     def visit(i):
-        if i in (0, 4) and not counts:
+        if i in (0, 4) and len(counts) < 2:
             together.wait()
             if i == 4 and done.wait(60):
                 time.sleep(10 * (time.perf_counter() - start) + 0.05)
@@ -167,12 +167,13 @@ def test_a_late_helper_is_spared_for_a_while(visited, monkeypatch):
     monkeypatch.setattr(team, "GRACE", 0.01)
     monkeypatch.setattr(team, "monotonic", lambda: clock[0])
     model._idle["main"].append(model._start()["main"])  # or starting it would lengthen the sleep
-    start = time.perf_counter()
-    for seconds in (0, 0.01, 0.01, 10):
+    for seconds in (0, 0.01, 0.01, 0.01, 10):
         clock[0] += seconds
+        done.clear()
+        start = time.perf_counter()
         np.testing.assert_array_equal(model(X)[0], X + 1)
         counts.append(team._teams[0].board[team.THREADS])
-    assert counts == [2, 1, 1, 2]
+    assert counts == [2, 2, 1, 1, 2]
 
 
 @two_cores
