@@ -21,7 +21,7 @@ LOCAL_BYTES = 384 << 10  # of scratch on a thread's stack
 ENOUGH_TASKS, LARGEST_TASK = 28, 700_000  # for 16 threads; multiply-adds that are worth a task
 EXACT_TAPS = 2**31 // (4 * 255 * 128)  # products of bytes whose fourfold sum fits 32 bits
 TRANSFORM_CYCLES = 4.5  # for each vector that goes into the matmuls, or comes out
-MEMORY_SPEED, CACHE_SPEED = 12, 16  # bytes of weights a cycle: the first time, and again
+MEMORY_SPEED, CACHE_SPEED = 8, 16  # bytes of weights a cycle: the first time, and again
 
 
 class Layer(NamedTuple):
