@@ -12,6 +12,7 @@ from d2py.lower.attention import plain_attention
 from d2py.lower.decompose import decompose
 from d2py.lower.hoisting import hoist_elementwise
 from d2py.lower.moves import rejoin_slices
+from d2py.lower.pruning import prune_rows
 from d2py.lower.rescaling import fold_rescaling
 from d2py.lower.transposed import shuffle_phases
 

@@ -242,3 +242,23 @@ def test_a_dense_layer_between_reshapes_keeps_its_activation_and_shortcut():
 
     assert kernels(module(body, x)) == ["matmul"]
     assert_close(run(body, x), x + F.gelu(torch.tensor(x @ w)).numpy())
+
+
+@pytest.mark.parametrize("tokens", [slice(0, 1), slice(2, 19)])
+def test_tokens_that_nothing_reads_are_not_computed(tokens):
+    rng = np.random.default_rng(0)
+    x, w, places = normal(rng, 2, 20, 8), normal(rng, 8, 8), normal(rng, 20, 20)
+
+    def body(x):
+        emit = relax.BlockBuilder.current().emit
+        y = emit(op.matmul(x, const(w)))
+        scores = op.matmul(y, op.permute_dims(y, [0, 2, 1])) + const(places)
+        y = emit(x + op.matmul(op.nn.softmax(scores), y))
+        y = y + op.reshape(op.nn.relu(op.matmul(op.reshape(y, [2, 1, 20, 8]), const(w))), x.ty.shape)
+        return op.strided_slice(y, [1], [tokens.start], [tokens.stop])
+
+    work = sum(step.multiply_adds for step in plan(module(body, x)))
+    assert work == 2 * 20 * 64 + 2 * (tokens.stop - tokens.start) * (2 * 20 * 8 + 64)
+    y = x @ w
+    y = x + softmax(y @ y.mT + places) @ y
+    assert_close(run(body, x), (y + np.maximum(y @ w, 0))[:, tokens])

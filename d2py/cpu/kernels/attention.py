@@ -6,7 +6,7 @@ runs of keys. Taught in :doc:`/doc/kernels/transformer`.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -29,12 +29,15 @@ from d2py.cpu.kernels.builder import (
 )
 from d2py.cpu.kernels.formula import Computed, Formula
 from d2py.cpu.kernels.product import WORD
+from d2py.lower.arena import LINE
 from d2py.lower.attention import CENTRES
-from d2py.lower.views import View
+from d2py.lower.views import View, inverse
 
 VECTORS = 3  # of queries in a block, unless that leaves threads idle
 MOST_KEYS = 288  # in a run
 WIDEST = 256  # channels of a head, so that a block fits a small stack
+PF = 0
+TT = 16
 ONE = 2**14  # the largest probability as a 16-bit integer; a run's sums then fit 32 bits
 LOWEST = float(np.finfo("float32").min)
 Step = Callable[[Expr, Index, Index], Expr]  # of a state, a key and a lane
@@ -61,12 +64,15 @@ def attention(k: Kernel, heads: Heads) -> None:
     """There must be a vector of queries at least. Narrow queries and keys fill whole words."""
     *batch, count, width = heads.epilogue.shape
     (*_, keys, depth), lanes = heads.keys.shape, k.isa.lanes
-    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // k.threads)
+    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // TT)
     size = max(vectors, 1) * lanes
-    values = _paired_rows(k, heads.values) if heads.values.is_narrow else heads.values
     cycles = math.prod(batch) * count * keys * (depth + width + 16) / lanes / 2
-    with k.tasks([*batch, tiles(count, size)], cycles) as (*head, i):
-        block = _Block(k, heads, values, head, size)
+    # In the order of memory, so that each thread meets the queries that it has just computed.
+    extents = [*batch, tiles(count, size)]
+    order = [axis for axis in heads.queries.order if axis < len(extents)]
+    with k.tasks([extents[axis] for axis in order], cycles) as task:
+        *head, i = (task[position] for position in inverse(order))
+        block = _Block(k, heads, head, size)
         # The last block has its own code, as a class token often leaves it a single query.
         with k.when(index_of(i) < count // size):
             block.write(i * size, size)
@@ -78,17 +84,19 @@ def attention(k: Kernel, heads: Heads) -> None:
 class _Block:
     """One task: its scratch memory, and the work for up to `size` queries of one head."""
 
-    def __init__(self, k: Kernel, heads: Heads, values: View, head: list[Index], size: int) -> None:
-        self.k, self.heads, self.values, self.head = k, heads, values, head
+    def __init__(self, k: Kernel, heads: Heads, head: list[Index], size: int) -> None:
+        self.k, self.heads, self.head = k, heads, head
         *_, keys, depth = heads.keys.shape
         pairs = tiles(keys, 2 * tiles(keys, MOST_KEYS))
         self.length, self.width = 2 * pairs, heads.epilogue.shape[-1]  # of a run, and of a value
         words = depth * heads.queries.storage.itemsize // WORD
         self.queries = k.scratch((words, size), "int32" if heads.queries.is_narrow else "float32")
         self.scores = self.odds = k.scratch((self.length, size), "float32")
-        if heads.values.is_narrow:
-            self.odds = k.scratch((pairs, size, 2), _half_type(heads.values))
         padded = tiles(self.width, k.isa.lanes) * k.isa.lanes
+        if heads.values.is_narrow:
+            half = "int16" if heads.values.is_integer else heads.values.dtype
+            self.odds = k.scratch((pairs, size, 2), half)
+            self.values = k.scratch((pairs, padded), "int32")
         self.run, self.sums = (k.scratch((size, padded), "float32") for _ in range(2))
         self.peaks, self.totals, self.factors = (k.scratch((size,), "float32") for _ in range(3))
 
@@ -131,6 +139,22 @@ class _Block:
                 word = word ^ like(word, -0x7F7F7F80)
             k.store(self.queries, [i, first + lane], word)
 
+    def _pack_values(self, values: View) -> View:
+        """Narrow values as the weights of a product: 16 bits each, those of two keys in a word."""
+        k, count, lanes = self.k, values.shape[0], min(self.width, self.k.isa.lanes)
+        with (
+            k.loop(tiles(count, 2), "pair") as pair,
+            k.loop(tiles(self.width, lanes), "vector", ForKind.UNROLLED) as v,
+        ):
+            column = k.let(tile_start(v, lanes, self.width))
+            keys = 2 * pair, tirx.min(index_of(2 * pair + 1), count - 1)
+            low, high = (k.let(k.load(values, [key, column], lanes)) for key in keys)
+            if values.is_integer:
+                centre = splat(tirx.const(CENTRES[values.dtype]), lanes)
+                low, high = ((cast(x, "int32") - centre) << like(centre, 16) for x in (low, high))
+            k.store(self.values, [pair, column], _upper_halves(low, high))
+        return self.values.slice(0, 0, tiles(count, 2)).slice(1, 0, max(self.width, k.isa.lanes))
+
     def _weigh(self, first: Index, count: int) -> None:
         """Adds up the values of `count` keys, each times exp(its score - the highest so far)."""
         k, heads, pairs = self.k, self.heads, tiles(count, 2)
@@ -138,7 +162,13 @@ class _Block:
             (count, self.columns),
             lambda view: self._rows_of(view, first, count).slice(1, self.start, self.columns),
         )
-        keys = self._rows_of(heads.keys, first, count).reshape((count, self.queries.shape[0], -1))
+        keys, values = (self._rows_of(view, first, count) for view in (heads.keys, heads.values))
+        if PF:
+          with k.loop(count, "key") as key:  # another core may have written them
+            for view in (keys, values)[:PF]:
+                for column in range(0, view.shape[1], LINE // view.storage.itemsize):
+                    k.prefetch(view, [key, column], level=2)
+        keys = keys.reshape((count, self.queries.shape[0], -1))
         _product(k, keys, self.queries.slice(1, 0, self.columns), formula, self.scores)
         self._raise_peaks(count)
         if heads.values.is_narrow:
@@ -147,11 +177,10 @@ class _Block:
                     k.store(self.scores, [count, lane], splat(tirx.const(-math.inf), k.isa.lanes))
             totals = self._fold(pairs, self.totals, self._add_pair)
             odds = self.odds.slice(0, 0, pairs)
-            values = self._rows_of(self.values, first // 2, pairs)
+            values = self._pack_values(values)
         else:
             totals = self._fold(count, self.totals, self._add_one)
             odds = self.odds.slice(0, 0, count).reshape((count, -1, 1))
-            values = self._rows_of(self.values, first, count)
         with self._each_vector() as (v, lane):
             k.store(self.totals, [lane], totals[v])
         as_it_is = Formula((self.rows, values.shape[1]), [Computed("float32")], [])
@@ -181,8 +210,12 @@ class _Block:
         """Values of 8 or 16 bits are coarser than a rough exponential in 16 bits."""
         k, gaps = self.k, [self._below_peak(2 * pair + i, lane) for i in (0, 1)]
         both = [k.let(vm.rough_exp2(k, gap * like(gap, 1 / math.log(2)))) for gap in gaps]
-        address = k.address(self.odds, [pair, lane, 0])
-        k.write_words(self.odds, address, _words(both, self.odds.dtype, ONE))
+        if self.odds.is_integer:  # adding the rounder leaves an integer in the lower half
+            rounded = [bits_as(x * like(x, ONE) + like(x, vm.ROUNDER), "int32") for x in both]
+            halves = [x << like(x, 16) for x in rounded]
+        else:  # half of a bfloat16's last place, so that dropping the lower half rounds
+            halves = [x + like(x, 0x8000) for x in (bits_as(x, "int32") for x in both)]
+        k.write_words(self.odds, k.address(self.odds, [pair, lane, 0]), _upper_halves(*halves))
         return total + (both[0] + both[1])
 
     def _below_peak(self, key: Index, lane: Index) -> Expr:
@@ -241,32 +274,7 @@ def _product(k: Kernel, data: View, words: View, formula: Formula, into: View) -
     dense.dense(k, data, weights, np.zeros(1), replace(formula, outputs=outputs))
 
 
-def _paired_rows(k: Kernel, values: View) -> View:
-    """Narrow values as the weights of a product: 16 bits each, those of two keys in a word."""
-    *batch, count, width = values.shape
-    shape, lanes = (*batch, tiles(count, 2), max(width, k.isa.lanes)), min(width, k.isa.lanes)
-    paired = View.allocate(shape, "int32", range(len(shape)))
-    with (
-        k.tasks(shape[:-1], 3 * math.prod(shape) / lanes) as (*head, pair),
-        k.loop(tiles(width, lanes), "vector") as v,
-    ):
-        column = k.let(tile_start(v, lanes, width))
-        keys = [tirx.min(index_of(2 * pair + i), count - 1) for i in (0, 1)]
-        both = [k.let(cast(k.load(values, [*head, key, column], lanes), "float32")) for key in keys]
-        both = [x - like(x, CENTRES[values.dtype]) if values.is_integer else x for x in both]
-        k.store(paired, [*head, pair, column], _words(both, _half_type(values), 1))
-    return paired
-
-
-def _half_type(values: View) -> str:
-    return "int16" if values.is_integer else values.dtype
-
-
-def _words(both: Sequence[Expr], dtype: str, one: int) -> Expr:
-    """Two vectors of floats, rounded to 16 bits and joined lane by lane. An integer counts units
-    of 1 / `one`."""
-    if dtype == "int16":
-        low, high = (bits_as(x * like(x, one) + like(x, vm.ROUNDER), "uint32") for x in both)
-        return bits_as((low & like(low, 0xFFFF)) | (high << like(high, 16)), "int32")
-    low, high = (bits_as(x, "uint32") + like(bits_as(x, "uint32"), 0x8000) for x in both)
-    return bits_as((low >> like(low, 16)) | (high & like(high, 0xFFFF0000)), "int32")
+def _upper_halves(first: Expr, second: Expr) -> Expr:
+    """In each 32-bit lane, the upper 16 bits of `first`, and above them those of `second`."""
+    first, second = bits_as(first, "uint32"), bits_as(second, "uint32")
+    return bits_as((first >> like(first, 16)) | (second & like(second, 0xFFFF0000)), "int32")

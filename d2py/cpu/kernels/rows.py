@@ -14,8 +14,9 @@ from d2py.cpu.kernels.builder import (
     Index,
     Kernel,
     cast,
+    lanes_of,
     like,
-    pick,
+    pieces,
     splat,
     sum_type,
     tile_start,
@@ -23,6 +24,7 @@ from d2py.cpu.kernels.builder import (
 )
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.pointwise import AHEAD, square, transpose
+from d2py.cpu.kernels.tiling import SIDE_BY_SIDE
 from d2py.graph.ir import ints, op_name, shape_of
 from d2py.lower.views import View, merged
 
@@ -35,7 +37,7 @@ REDUCTIONS: dict[str, tuple[Combine, float]] = {
 }
 # Softmax may overlook a NaN in its peak, which is quicker: the NaN then spoils its sum.
 FOLDS = REDUCTIONS | {"peak": (tirx.Max, -math.inf)}
-KEPT_VECTORS = 256  # of a row, on the stack
+KEPT_NUMBERS = 4096  # of a row, on the stack
 SHORT_ROWS = (4, 8, 16)  # lengths that cost less to transpose than to fold lane by lane
 
 
@@ -96,11 +98,15 @@ class Row:
                 k.set(kept, start + j, column)
         return replace(self, kept=kept)
 
+    def spread(self, statistic: Expr) -> Expr:
+        """What `fold` returns, as a vector to go with the row's."""
+        return self.k.let(statistic if self.across else splat(statistic, self.lanes))
+
     def fold(
         self, op: str, function: Callable[[Expr], Expr] = lambda x: x, weights: View | None = None
     ) -> Expr:
-        """The reduction `op` of `function` over the row, in every lane. A row with one axis can
-        have a weight for each element."""
+        """The reduction `op` of `function` over the row: a number, or one in each lane if they
+        hold different rows. A row with one axis can have a weight for each element."""
         k, lanes, (combine, identity) = self.k, self.lanes, FOLDS[op]
         element = sum_type(math.prod(self.steps)) if op in ("sum", "mean") else "float32"
         total = k.registers(1, element, lanes, op)
@@ -115,9 +121,8 @@ class Row:
                 value = tirx.Select(fresh, value, like(value, identity))
             k.set(total, 0, combine(cast(value, element), total[0]))
         result = k.let(total[0])
-        for bit in range(0 if self.across else lanes.bit_length() - 1):
-            partners = [lane ^ (1 << bit) for lane in range(lanes)]
-            result = k.let(combine(result, pick([result], partners)))
+        while not self.across and lanes_of(result) > 1:
+            result = k.let(combine(*pieces(result, lanes_of(result) // 2)))
         if op == "mean":
             result = result / like(result, math.prod(self.extents))
         return k.let(cast(result, "float32"))
@@ -126,24 +131,28 @@ class Row:
 def _normalization(row: Row, call: relax.Call) -> tuple[Row, Callable[[Expr], Expr]]:
     """Takes the row's statistics. Returns a row, and what to do to each of its elements."""
     k = row.k
+
+    def inverse(statistic: Expr) -> Expr:
+        return row.spread(like(statistic, 1) / statistic)
+
     if op_name(call) == "nn.layer_norm":
-        mean = row.fold("mean")
+        mean = row.spread(row.fold("mean"))
         variance = row.fold("mean", lambda x: (x - mean) * (x - mean))
-        gain = k.let(like(mean, 1) / tirx.sqrt(variance + like(mean, call.attrs.epsilon)))
+        gain = inverse(tirx.sqrt(variance + like(variance, call.attrs.epsilon)))
         return row, lambda x: (x - mean) * gain
-    peak = row.fold("peak")
+    peak = row.spread(row.fold("peak"))
 
     def odds(x: Expr) -> Expr:
         return vm.exp(k, x - peak)
 
     if op_name(call) == "nn.log_softmax":
-        logarithm = k.let(tirx.log(row.fold("sum", odds)))
+        logarithm = row.spread(tirx.log(row.fold("sum", odds)))
         return row, lambda x: x - peak - logarithm
-    if len(row.steps) == 1 and row.steps[0] <= KEPT_VECTORS:
+    if len(row.steps) == 1 and row.steps[0] * row.lanes <= KEPT_NUMBERS:
         row = row.keeping(odds)
-        share = k.let(like(peak, 1) / row.fold("sum"))
+        share = inverse(row.fold("sum"))
         return row, lambda x: x * share
-    share = k.let(like(peak, 1) / row.fold("sum", odds))
+    share = inverse(row.fold("sum", odds))
     return row, lambda x: odds(x) * share
 
 
@@ -166,8 +175,10 @@ def rowwise(
     source, epilogue, kept, is_across = _arranged(source, epilogue, axes, order)
     outer, extents = list(source.shape[:kept]), list(source.shape[kept:])
     lanes = min(k.isa.lanes, 1 << extents[-1].bit_length() - 1)
-    width = [extents.pop()] if is_across else []
     cycles = math.prod(source.shape) / lanes * (3 if op in REDUCTIONS else 16)
+    if not is_across:  # several registers side by side, so that none waits for its last result
+        lanes = max(lanes, math.gcd(extents[-1], SIDE_BY_SIDE * k.isa.lanes))
+    width = [extents.pop()] if is_across else []
     at = 0 if transposes else len(outer)  # threads share out what lies outermost in memory
     with k.tasks([*outer[:at], *(tiles(n, lanes) for n in width), *outer[at:]], cycles) as index:
         across = [k.let(tile_start(index.pop(at), lanes, size)) for size in width]
@@ -182,7 +193,6 @@ def rowwise(
                     epilogue.store(k, position, k.let(normalize(x)))
                 return
             result = row.fold("sum", normalize, weights)
-        result = result if is_across else k.let(pick([result], [0]))
         epilogue.store(k, [*index, *[0] * len(extents), *across], result)
 
 
