@@ -47,6 +47,7 @@ chapters:
       - file: doc/kernels/metaschedule
       - file: doc/kernels/network
       - file: doc/kernels/threads
+      - file: doc/kernels/transformer
   - file: doc/yolo/index
     sections:
       - file: doc/yolo/preprocessing

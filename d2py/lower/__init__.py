@@ -25,4 +25,4 @@ def simplify(mod: tvm.IRModule, *more: Rule) -> tvm.IRModule:
     mod = rewrite(mod, decompose)
     mod = rewrite(mod, *integer.RULES, plain_attention)
     rules = integer.fold_dequantize, fold_constant, shuffle_phases, rejoin_slices, fold_rescaling
-    return rewrite(mod, *rules, hoist_elementwise, *more)
+    return prune_rows(rewrite(mod, *rules, hoist_elementwise, *more))

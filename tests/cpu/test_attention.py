@@ -254,7 +254,9 @@ def test_tokens_that_nothing_reads_are_not_computed(tokens):
         y = emit(op.matmul(x, const(w)))
         scores = op.matmul(y, op.permute_dims(y, [0, 2, 1])) + const(places)
         y = emit(x + op.matmul(op.nn.softmax(scores), y))
-        y = y + op.reshape(op.nn.relu(op.matmul(op.reshape(y, [2, 1, 20, 8]), const(w))), x.ty.shape)
+        y = y + op.reshape(
+            op.nn.relu(op.matmul(op.reshape(y, [2, 1, 20, 8]), const(w))), x.ty.shape
+        )
         return op.strided_slice(y, [1], [tokens.start], [tokens.stop])
 
     work = sum(step.multiply_adds for step in plan(module(body, x)))

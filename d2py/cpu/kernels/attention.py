@@ -6,7 +6,7 @@ runs of keys. Taught in :doc:`/doc/kernels/transformer`.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -36,8 +36,6 @@ from d2py.lower.views import View, inverse
 VECTORS = 3  # of queries in a block, unless that leaves threads idle
 MOST_KEYS = 288  # in a run
 WIDEST = 256  # channels of a head, so that a block fits a small stack
-PF = 0
-TT = 16
 ONE = 2**14  # the largest probability as a 16-bit integer; a run's sums then fit 32 bits
 LOWEST = float(np.finfo("float32").min)
 Step = Callable[[Expr, Index, Index], Expr]  # of a state, a key and a lane
@@ -64,7 +62,7 @@ def attention(k: Kernel, heads: Heads) -> None:
     """There must be a vector of queries at least. Narrow queries and keys fill whole words."""
     *batch, count, width = heads.epilogue.shape
     (*_, keys, depth), lanes = heads.keys.shape, k.isa.lanes
-    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // TT)
+    vectors = min(VECTORS, count // lanes, math.prod(batch) * tiles(count, lanes) // k.threads)
     size = max(vectors, 1) * lanes
     cycles = math.prod(batch) * count * keys * (depth + width + 16) / lanes / 2
     # In the order of memory, so that each thread meets the queries that it has just computed.
@@ -163,11 +161,8 @@ class _Block:
             lambda view: self._rows_of(view, first, count).slice(1, self.start, self.columns),
         )
         keys, values = (self._rows_of(view, first, count) for view in (heads.keys, heads.values))
-        if PF:
-          with k.loop(count, "key") as key:  # another core may have written them
-            for view in (keys, values)[:PF]:
-                for column in range(0, view.shape[1], LINE // view.storage.itemsize):
-                    k.prefetch(view, [key, column], level=2)
+        # The next head's usually lie beside them, and another core may have computed those.
+        ahead = [replace(view, offset=view.offset + view.shape[1]) for view in (keys, values)]
         keys = keys.reshape((count, self.queries.shape[0], -1))
         _product(k, keys, self.queries.slice(1, 0, self.columns), formula, self.scores)
         self._raise_peaks(count)
@@ -175,11 +170,11 @@ class _Block:
             if count % 2:  # the odd key out gets a partner that weighs nothing
                 with self._each_vector() as (_, lane):
                     k.store(self.scores, [count, lane], splat(tirx.const(-math.inf), k.isa.lanes))
-            totals = self._fold(pairs, self.totals, self._add_pair)
+            totals = self._fold(pairs, self.totals, self._add_pair, ahead)
             odds = self.odds.slice(0, 0, pairs)
             values = self._pack_values(values)
         else:
-            totals = self._fold(count, self.totals, self._add_one)
+            totals = self._fold(count, self.totals, self._add_one, ahead)
             odds = self.odds.slice(0, 0, count).reshape((count, -1, 1))
         with self._each_vector() as (v, lane):
             k.store(self.totals, [lane], totals[v])
@@ -244,14 +239,19 @@ class _Block:
             query = self.start + self.spare + row
             self.heads.epilogue.store(k, [*self.head, query, column], k.let(result))
 
-    def _fold(self, count: int, start: View, step: Step) -> tirx.Buffer:
-        """Takes a number for each query through `count` steps."""
+    def _fold(self, count: int, start: View, step: Step, ahead: Sequence[View] = ()) -> tirx.Buffer:
+        """Takes a number for each query through `count` steps, and meanwhile prefetches `ahead`."""
         k, lanes = self.k, self.k.isa.lanes
         state = k.registers(self.columns // lanes, "float32", lanes, "state")
         with self._each_vector() as (v, lane):
             k.set(state, v, k.load(start, [lane], lanes))
-        with k.loop(count, "key") as key, self._each_vector() as (v, lane):
-            k.set(state, v, step(state[v], key, lane))
+        with k.loop(count, "key") as key:
+            for view in ahead:
+                rows, line = tiles(view.shape[0], count), LINE // view.storage.itemsize
+                for row, i in np.ndindex(rows, tiles(view.shape[1], line)):
+                    k.prefetch(view, [key * rows + row, i * line], level=2)
+            with self._each_vector() as (v, lane):
+                k.set(state, v, step(state[v], key, lane))
         return state
 
     @contextmanager
