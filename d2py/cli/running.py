@@ -52,7 +52,7 @@ def _printed(results: Iterable[Result], detector: Detector, as_json: bool) -> It
             _print(json.dumps(to_record(frame, found, detector.names)))
         else:
             totals.update(_names(found, detector))
-            if frame.last:
+            if frame.number is None or frame.last:
                 _print(_summary(frame, totals))
                 totals.clear()
         yield frame, found
