@@ -1,9 +1,11 @@
 """Import, inspect, quantize and compile vision models with Apache TVM."""
 
+from contextlib import nullcontext
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from d2py.errors import Error, needs_full_install
+from d2py.utils.imports import without_torch
 
 if TYPE_CHECKING:
     from d2py.accel import partition
@@ -48,7 +50,8 @@ def __getattr__(name: str) -> Any:
         return import_module(f"d2py.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'd2py' has no attribute {name!r}")
-    with needs_full_install(f"d2py.{name}"):
+    imports = nullcontext() if _HOMES[name] == "export" else without_torch()
+    with needs_full_install(f"d2py.{name}"), imports:
         return getattr(import_module(f"d2py.{_HOMES[name]}"), name)
 
 

@@ -243,3 +243,10 @@ def test_no_code_multiplies_by_a_condition_or_loops_into_an_attribute():
 )
 def test_a_riddle_is_told_from_plain_code(riddle, plain):
     assert riddles(riddle) and not riddles(plain)
+
+
+def test_compiling_an_onnx_file_imports_no_torch():
+    program = (
+        "import sys, d2py; d2py.load, d2py.quantize, d2py.build; print('torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "False"

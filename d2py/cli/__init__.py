@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from d2py.cli.options import parse
 from d2py.errors import Error, needs_full_install
+from d2py.utils.imports import without_torch
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(options: Namespace) -> None:
     """Each command imports only what it needs, so that --help does not wait for TVM."""
     if options.command == "compile":
-        with needs_full_install("d2py compile"):
+        with needs_full_install("d2py compile"), without_torch():
             from d2py.cli.compiling import compile_file
         print(compile_file(options, _say))
     elif options.command == "wheel":

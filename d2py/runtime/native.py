@@ -1,22 +1,14 @@
 """TVM's runtime library, without the rest of TVM: `import tvm` would also load the compiler."""
 
 import ctypes
-import sys
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
-# tvm_ffi runs `try: import torch` in several files, and no setting stops them all. That import
-# costs a second and half a gigabyte, and a saved model needs none of it. With None in sys.modules
-# it raises ImportError, which tvm_ffi expects. PyTorch can be imported as usual afterwards.
-_hide_torch = "torch" not in sys.modules
-if _hide_torch:
-    sys.modules["torch"] = None  # type: ignore[assignment]
-try:
+from d2py.utils.imports import without_torch
+
+with without_torch():
     import tvm_ffi
-finally:
-    if _hide_torch:
-        del sys.modules["torch"]
 
 LIBRARIES = ("tvm_runtime", "tvm_runtime_extra")  # the second has `tvm.contrib.sort`
 BUNDLED = Path(__file__).with_name("lib")  # where the run-only wheel has them
