@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ from d2py.graph.ir import dtype_of, multiply_adds, shape_of
 from d2py.graph.names import input_names
 from d2py.quant import masks
 from d2py.quant.plan import Plan
-from d2py.quant.probe import Probe, Sample
+from d2py.quant.probe import Probe, Sample, Tensors
 from d2py.quant.statistics import Statistics, Variation
 
 # Checks use up to this many samples: fewer once those would take so many multiply-adds.
@@ -44,12 +45,10 @@ class Calibration:
     generated: int = 0
     stand_ins: list[Sample] = field(default_factory=list)
 
-    def observe(self, sample: Sample) -> dict[relax.Var, np.ndarray]:
-        """Adds a sample's tensors to the statistics, and returns them."""
-        found = self.probe(sample)
+    def add(self, tensors: Tensors) -> None:
+        """Adds what the probe returned for a sample to the statistics."""
         for var, seen in self.statistics.items():
-            seen.add(found[var])
-        return found
+            seen.add(tensors[var])
 
 
 def room_for_samples(plan: Plan) -> int:
@@ -71,28 +70,27 @@ def calibrate(plan: Plan, dataset: Iterable[Mapping[str, Any]]) -> Calibration:
     room, random, found = room_for_samples(plan), np.random.default_rng(0), None
     blank, variations = True, [Variation() for _ in plan.mod["main"].params]
     hidden = None if plan.options.progress is None else not plan.options.progress
-    for index, given in enumerate(tqdm(dataset, "Calibrating", leave=False, disable=hidden)):
-        sample = _checked(given, index, plan.mod)
-        if found is None:  # only now, so that a bad data set is refused before the build
-            probe = Probe(plan)
-            empty = {var: Statistics(shape_of(var)[plan.axis(var)]) for var in probe.watched}
-            found = Calibration(empty, [], probe)
-        for variation, array in zip(variations, sample):
-            variation.add(array)
-        blank = blank and all(map(_is_blank, sample))
-        found.observe(sample)
-        for var, seen in found.statistics.items():
-            if not (seen.high < np.inf).all():  # minus infinity is a mask
-                raise InputError(
-                    f"On calibration sample {index}, {plan.name(var)!r} overflows or is NaN in "
-                    "float. Check that the sample is preprocessed as the model expects."
-                )
-        if index < room:
-            found.samples.append(sample)
-        elif (slot := random.integers(index + 1)) < room:
-            found.samples[slot] = sample
+    tallied: list[Future] = []
+    # NumPy tallies one sample on another thread, while this one reads and runs the next.
+    with ThreadPoolExecutor(1) as pool:
+        for index, given in enumerate(tqdm(dataset, "Calibrating", leave=False, disable=hidden)):
+            sample = _checked(given, index, plan.mod)
+            # Only now, so that a bad data set is refused before the build.
+            found = found or _empty(plan)
+            for variation, array in zip(variations, sample):
+                variation.add(array)
+            blank = blank and all(map(_is_blank, sample))
+            tensors = found.probe(sample)
+            if tallied:
+                tallied.pop().result()
+            tallied.append(pool.submit(_tally, plan, found, tensors, index))
+            if index < room:
+                found.samples.append(sample)
+            elif (slot := random.integers(index + 1)) < room:
+                found.samples[slot] = sample
     if found is None:
         raise InputError("The calibration data has no samples. Is it a generator that has run out?")
+    tallied.pop().result()
     found.variation = [variation.deviation for variation in variations]
     alike = all(v.deviation <= ALIKE * v.mean.std() for v in variations)
     if blank and any(array.size > 1 for array in sample):
@@ -100,6 +98,23 @@ def calibrate(plan: Plan, dataset: Iterable[Mapping[str, Any]]) -> Calibration:
     elif alike and index > 0:
         found.flaw = f"its {index + 1} samples are all alike"
     return found
+
+
+def _empty(plan: Plan) -> Calibration:
+    probe = Probe(plan)
+    channels = {var: shape_of(var)[plan.axis(var)] for var in probe.watched}
+    statistics = {var: Statistics(count, var in plan.moved) for var, count in channels.items()}
+    return Calibration(statistics, [], probe)
+
+
+def _tally(plan: Plan, calibration: Calibration, tensors: Tensors, index: int) -> None:
+    calibration.add(tensors)
+    for var, seen in calibration.statistics.items():
+        if not seen.high[0].max() < np.inf:  # minus infinity is a mask
+            raise InputError(
+                f"On calibration sample {index}, {plan.name(var)!r} overflows or is NaN in "
+                "float. Check that the sample is preprocessed as the model expects."
+            )
 
 
 def spare_masks(plan: Plan, calibration: Calibration) -> Plan:

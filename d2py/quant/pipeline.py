@@ -157,11 +157,14 @@ def _measure(
     outputs: dict[relax.Var, list[tuple[np.ndarray, np.ndarray]]] = {v: [] for v in plan.outputs}
     for sample in calibration.samples:
         references = calibration.probe(sample)
-        for var, found in zip(exposed, model(*sample), strict=True):
-            found = grids[var].values(found) if var in grids else found
-            got, wanted = unmasked(found, references[var])
+        results = model(*sample, *calibration.probe.pins(references))
+        for var, found in zip(exposed, results, strict=True):
+            step = len(found) // COMPARED_ROWS | 1  # odd, so as not to keep to a few columns
+            wanted = references[var]
+            if var not in heads and var not in outputs:
+                found, wanted, step = found[::step], wanted[::step], 1
+            got, wanted = unmasked(grids[var].values(found) if var in grids else found, wanted)
             if var in noises:
-                step = len(got) // COMPARED_ROWS | 1  # odd, so as not to keep to a few columns
                 snr = difference("", got[::step].ravel(), wanted[::step].ravel(), coarse=True).snr
                 noises[var].append(10 ** (-snr / 10))
             if var in heads:

@@ -23,9 +23,9 @@ class PixelFormat(NamedTuple):
         *batch, height, width, _ = np.moveaxis(like, self.axis, -1).shape
         return int(np.prod(batch)), height, width
 
-    def decode(self, inputs: np.ndarray) -> np.ndarray:
-        """The pixels of such inputs, from 0 to 255, as channels x positions."""
-        planes = np.moveaxis(inputs, self.axis, 0).reshape(len(self.step), -1)
+    def decode(self, inputs: np.ndarray, every: int = 1) -> np.ndarray:
+        """The pixels of such inputs, or every n-th, from 0 to 255, as channels x positions."""
+        planes = np.moveaxis(inputs, self.axis, 0).reshape(len(self.step), -1)[:, ::every]
         return (planes - self.black[:, None]) / self.step[:, None]
 
     def encode(self, images: np.ndarray, like: np.ndarray) -> np.ndarray:

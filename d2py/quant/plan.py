@@ -47,7 +47,8 @@ class Plan:
         upsampled: The rounded tensors that transposed convolutions read.
         results: For each layer, where the elementwise operators that follow it end.
         heads: The results of the last layers, where the model's noise is judged.
-        outputs: The float outputs. For one that follows a ranking, what was ranked stands in.
+        pinned: The rankings that layers follow. In a comparison, they rank the float values.
+        outputs: The float outputs, and what is ranked. Any other ranking hides what follows it.
     """
 
     def __init__(
@@ -76,7 +77,7 @@ class Plan:
         self.results = {anchor: var for var, anchor in anchors.items() if anchor in reasons}
         inner = reachable(set(layers) - decoding, self.data)
         self.heads = [self.results[v] for v in layers if v not in inner and v not in decoding]
-        self.outputs = self._outputs()
+        self.pinned, self.outputs = self._comparable()
 
         wanted = [data for layer in self.int8_layers for data in self.data(layer)]
         self.attentions = self._attentions()
@@ -203,13 +204,15 @@ class Plan:
         dense = [layer for layer in self.int8_layers if self.op(layer) == "matmul"]
         return integer_attentions(self.flow, {self.results[v] for v in dense} - self.keep.keys())
 
-    def _outputs(self) -> list[relax.Var]:
-        """The least noise reorders a ranking's near ties, so nothing after one can be compared."""
+    def _comparable(self) -> tuple[list[relax.Var], list[relax.Var]]:
+        """The least noise reorders a ranking's near ties, and with them all the rows after it."""
         computed = self._downstream(self.layers)
         choices = [v for v, x in self.flow.values.items() if row_of(x).kind == Kind.CHOICE]
-        comparable = computed - self._downstream(computed.intersection(choices))
+        inner = reachable(self.layers, self.data) & computed
+        pinned = [v for v in choices if v in inner and dtype_of(self.data(v)[0]) == "float32"]
+        comparable = computed - self._downstream(computed.intersection(choices) - set(pinned))
         found = [*self.flow.outputs, *(x for choice in choices for x in self.data(choice))]
-        return [
+        return pinned, [
             var
             for var in dict.fromkeys(found)
             if var in comparable and dtype_of(var) == "float32" and var.ty.ndim

@@ -15,7 +15,7 @@ from d2py.graph.patterns import bias_after, channel_axis
 from d2py.graph.rewrite import Rewriter
 from d2py.quant.calibration import Calibration
 from d2py.quant.plan import Plan
-from d2py.quant.probe import as_rows, unnamed
+from d2py.quant.probe import as_rows, pinned, pins_for, unnamed
 from d2py.quant.weights import Weights
 
 Versions = dict[relax.Var, relax.Expr]
@@ -57,7 +57,8 @@ def realize(
 ) -> tvm.IRModule:
     """The quantized module. `calibration` serves to correct the biases.
 
-    With `expose`, the module returns those tensors as they are stored, as positions x channels.
+    With `expose`, the module returns those tensors as they are stored, as positions x channels,
+    and has one more input for each of the plan's pinned rankings.
     Taught in :doc:`/doc/quantization/writing-the-pass`.
     """
     return write(plan, grids, round_layers(plan, grids, calibration), expose)
@@ -70,8 +71,9 @@ def write(
     expose: list[relax.Var] | None = None,
 ) -> tvm.IRModule:
     """The rest of `realize`, for weights that are rounded already."""
-    with Rewriter(plan.mod).function() as graph:
-        writer = _Writer(graph, plan, grids, layers)
+    pins = {} if expose is None else pins_for(plan)
+    with Rewriter(plan.mod).function([*plan.mod["main"].params, *pins.values()]) as graph:
+        writer = _Writer(graph, plan, grids, layers, pins)
         for var in plan.order:
             writer.write(var)
         if expose is None:
@@ -91,8 +93,9 @@ class _Writer:
         plan: Plan,
         grids: dict[relax.Var, Grid],
         layers: dict[relax.Var, IntegerLayer],
+        pins: dict[relax.Var, relax.Var],
     ) -> None:
-        self.graph, self.plan, self.grids, self.layers = graph, plan, grids, layers
+        self.graph, self.plan, self.grids, self.layers, self.pins = graph, plan, grids, layers, pins
         self.int8_layers = set(plan.int8_layers)
         self.exact: Versions = {}  # before its own rounding
         self.integers: Versions = {}
@@ -139,7 +142,8 @@ class _Writer:
         for x in self.plan.data(var):
             self.graph.replace(x, (versions or {}).get(x, self.exact[x]))
         value = self.plan.flow.value(var)
-        return self.graph.emit(self.graph.new(value), *layer_names(value))
+        line = pinned(self.graph.new(value), self.pins.get(var))
+        return self.graph.emit(line, *layer_names(value))
 
     def store(self, var: relax.Var) -> None:
         """Quantizes a tensor, and dequantizes it for the readers that are no int8 layers."""

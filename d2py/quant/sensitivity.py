@@ -7,12 +7,12 @@ import numpy as np
 from tvm import relax
 
 from d2py import agreement
-from d2py.graph.ir import is_constant, multiply_adds, shape_of
+from d2py.graph.ir import is_constant, multiply_adds
 from d2py.graph.pairs import Grid
 from d2py.quant.calibration import Calibration
 from d2py.quant.masks import unmasked
 from d2py.quant.plan import Plan
-from d2py.quant.probe import NO_ROUNDING
+from d2py.quant.probe import NO_ROUNDING, from_rows
 from d2py.quant.scales import choose_scales
 from d2py.quant.weights import Weights
 
@@ -139,9 +139,7 @@ def _weight_errors(
     for layer in plan.narrowable:
         call = plan.flow.value(layer)
         data = call.args[0]
-        axis, shape = plan.axis(data), list(shape_of(data))
-        channels = shape.pop(axis)
-        image = np.moveaxis(found[data].reshape(*shape, channels), -1, axis).transpose(0, 2, 3, 1)
+        image = from_rows(found[data], data, plan.axis(data)).transpose(0, 2, 3, 1)
         exact[layer] = Weights(call, eight[data], plan.options).error_variance(image)
         narrowed = Weights(call, seven[data], plan.options, seven_bit=True)
         coarse[layer] = narrowed.error_variance(image)
@@ -156,10 +154,6 @@ def _trial(plan: Plan, calibration: Calibration) -> Trial:
     probe, real, stand_ins = calibration.probe, calibration.samples, calibration.stand_ins
     kept = max(len(real) - len(stand_ins), len(stand_ins))  # stand-ins replace up to half
     groups = [real[:kept], stand_ins] if stand_ins else [real]
-    references = [
-        [[found[head].copy() for head in plan.heads] for found in map(probe, samples)]
-        for samples in groups
-    ]
 
     def noise_of(grids: Grids, group: list[relax.Var], errors: Variances | None = None) -> float:
         roundings = {var: (grids[var].scale, grids[var].offset) for var in group if var in grids}
@@ -169,12 +163,12 @@ def _trial(plan: Plan, calibration: Calibration) -> Trial:
             step = np.hypot(np.resize(step, variance.shape), np.sqrt(12 * variance))
             roundings[layer] = step.astype("float32"), offset
         ratios = []
-        for samples, results in zip(groups, references):
+        for samples in groups:
             noises = [Noise() for _ in plan.heads]
-            for sample, expected in zip(samples, results):
-                found = probe(sample, roundings)
-                for noise, head, reference in zip(noises, plan.heads, expected):
-                    noise.add(reference, found[head])
+            for sample in samples:
+                reference, found = probe.reference(sample), probe(sample, roundings)
+                for noise, head in zip(noises, plan.heads):
+                    noise.add(reference[head], found[head])
             ratios += [noise.ratio for noise in noises]
         return sum(ratios) / max(len(ratios), 1)
 

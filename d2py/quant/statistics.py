@@ -20,7 +20,9 @@ class Statistics:
         doubt: From 0 to 1, how far real inputs may exceed the generated images that were seen.
     """
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, is_copy: bool = False) -> None:
+        """A copy of other tensors takes their grids, so its extremes are not looked for."""
+        self.is_copy = is_copy
         self.low = np.full((2, channels), np.inf)
         self.high = np.full((2, channels), -np.inf)
         self.rows = np.empty((max(KEPT_ROWS, KEPT_VALUES // channels), channels), "float32")
@@ -32,14 +34,18 @@ class Statistics:
         """Takes in one sample's tensor, as positions x channels."""
         self.samples += 1
         self.positions += len(values)
-        # NumPy reduces long rows far faster than short ones.
-        wide = values.reshape(-1, math.gcd(len(values), 64) * values.shape[1])
-        low, high = (part.reshape(-1, values.shape[1]) for part in (wide.min(0), wide.max(0)))
-        self.low = np.sort([*self.low, low.min(0)], axis=0)[:2]
-        self.high = np.sort([*self.high, high.max(0)], axis=0)[::-1][:2]
         # Reservoir sampling: the n-th sample replaces each row with a chance of 1 / n.
         replaced = np.flatnonzero(self._random.random(len(self.rows)) * self.samples < 1)
         self.rows[replaced] = values[self._random.integers(len(values), size=len(replaced))]
+        if self.is_copy:
+            return
+        # NumPy reduces long rows far faster than short ones.
+        wide = values.reshape(-1, math.gcd(len(values), 64) * values.shape[1])
+        low, high = (part.reshape(-1, values.shape[1]) for part in (wide.min(0), wide.max(0)))
+        low, high = low.min(0), high.max(0)
+        self.low[1] = np.minimum(self.low[1], np.maximum(self.low[0], low))
+        self.high[1] = np.maximum(self.high[1], np.minimum(self.high[0], high))
+        self.low[0], self.high[0] = np.minimum(self.low[0], low), np.maximum(self.high[0], high)
 
     @property
     def masked(self) -> bool:

@@ -44,13 +44,13 @@ def widen(plan: Plan, calibration: Calibration) -> Calibration:
     wider = replace(calibration, statistics=statistics, generated=ADDED)
     grids, clipping = _grids(plan, calibration), []
     for sample in tried:
-        found = wider.observe(sample)
+        wider.add(found := wider.probe(sample))
         clipping.append([_clipping(grid, found[var]) for var, grid in grids.items()])
     error, power = np.sum(clipping, axis=0).T
     if not _is_monotonous(calibration, formats) and np.mean(error / power.clip(1e-30)) < CLIPPING:
         return calibration
     for sample in islice(images, ADDED - TRIED):
-        wider.observe(sample)
+        wider.add(wider.probe(sample))
     own, late = calibration.statistics, plan.rounded[len(plan.rounded) * 2 // 3 :]
     # Photos of many things, however dark or grey, drive the late layers further than shapes do.
     records = np.mean([np.mean(own[var].high[0] >= statistics[var].high[0]) for var in late])
@@ -96,7 +96,7 @@ def _is_monotonous(calibration: Calibration, formats: list[PixelFormat | None]) 
         if form is None:
             continue
         variation = calibration.variation[index] / form.step.mean()
-        pixels = form.decode(np.array([sample[index] for sample in calibration.samples]))
+        pixels = form.decode(np.array([sample[index] for sample in calibration.samples]), 7)
         is_grey = len(pixels) == 3 and np.diff(pixels, axis=0).std(1).max() < LEAST_COLOUR
         if is_grey or (len(calibration.samples) > 1 and variation < LEAST_VARIATION):
             return True
