@@ -32,7 +32,8 @@ def test_every_algorithm_slides_its_filter():
     for outputs, taps, stride in product((2, 3, 4), range(1, 8), (1, 2, 3)):
         if found := algorithm(outputs, taps, stride):
             d, g = rng.normal(size=(outputs - 1) * stride + taps), rng.normal(size=taps)
-            got = found.results @ ((found.pixels @ d) * (found.weights @ g))
+            shared = np.arange(found.products).clip(max=found.matrices - 1)
+            got = found.results @ ((found.pixels @ d) * (found.weights @ g)[shared])
             np.testing.assert_allclose(got, np.correlate(d, g)[::stride], atol=1e-10)
             count += 1
     assert count > 40

@@ -36,6 +36,11 @@ class Algorithm(NamedTuple):
         return len(self.weights)
 
     @property
+    def matrices(self) -> int:
+        """How many products have weights of their own. Any later ones share the last of those."""
+        return int(np.flatnonzero((self.weights != self.weights[-1]).any(1)).max(initial=-1)) + 2
+
+    @property
     def is_whole(self) -> bool:
         """Whether it only adds and subtracts, once its weights are doubled."""
         sums = np.isin(self.pixels, (-1, 0, 1)).all() and np.isin(self.results, (-1, 0, 1)).all()

@@ -62,7 +62,8 @@ def convolution(
     patches = _Patches(method, n, tiles(rows, down.outputs), tiles(columns, across.outputs))
     factor, total = ("int16", "int32") if image.is_integer else (image.dtype, "float32")
     matrices = _transformed(weights, image.shape[-1] // weights.shape[1], method, factor)
-    groups, *positions, _, _, depth, channels = matrices.shape
+    groups, *_, depth, channels = matrices.shape
+    positions = down.products, across.products
     blocks = tiles(channels, tile.vectors * k.isa.lanes)
     batches, shares = tiles(patches.total, tile.columns), tiles(blocks, method.blocks)
     by_weights = splits_weights(matrices, image.size + math.prod(epilogue.shape))
@@ -85,17 +86,18 @@ def convolution(
             _transform(k, image, zero, window, patches, first, patch, group * depth, inputs)
 
         data = inputs.reshape((*positions, 1, tile.columns, depth))
-        data = data.broadcast((groups, *data.shape))
+        data = data.broadcast((*matrices.shape[:3], *data.shape))
         zeros = View.of(np.zeros(channels, total)).broadcast((*data.shape[:-1], channels))
         product = Product(k, data, matrices.broadcast((*data.shape, channels)), zeros, tile)
         sums = _matrices(k, (*positions, math.prod(tile), product.lanes), total)
         with k.loop(count, "block") as block:
             # LLVM gives registers to the most deeply nested loop first, so no other nests deeper.
-            with k.loops(positions, "position") as position:
-                at = Corner(first_block + block, [group, *position], 0, 0)
+            with k.loops(positions, "position") as (r, c):
+                matrix = tirx.min(r, down.matrices - 1), tirx.min(c, across.matrices - 1)
+                at = Corner(first_block + block, [group, *matrix, r, c], 0, 0)
                 registers = product.sums(at)
                 with product.each() as (*_, slot):
-                    k.store(sums, [*position, slot, 0], registers[slot])
+                    k.store(sums, [r, c, slot, 0], registers[slot])
             with k.loop(math.prod(tile), "slot") as slot:
                 patch = k.let(tirx.truncdiv(index_of(slot), tile.vectors))
                 channel = group * channels + product.channel(at, slot - patch * tile.vectors)
@@ -104,13 +106,14 @@ def convolution(
 
 
 def _transformed(weights: View, groups: int, method: Method, dtype: str) -> View:
-    """A matrix of weights for each group and position. Integers are four times as large."""
+    """The different matrices of weights of each group. Integers are four times as large."""
     (channels, depth, *_), down, across = weights.shape, method.down, method.across
-    transform = np.kron(down.weights, across.weights) * (4 if dtype == "int16" else 1)
+    transform = np.kron(down.weights[: down.matrices], across.weights[: across.matrices])
+    transform *= 4 if dtype == "int16" else 1
     taps = np.broadcast_to(weights.array(), weights.shape)
     taps = taps.reshape(groups, channels // groups, depth, -1).transpose(0, 3, 2, 1)
     taps = transform @ taps.reshape(groups, transform.shape[1], -1)
-    shape = groups, down.products, across.products, 1, 1, depth, -1
+    shape = groups, down.matrices, across.matrices, 1, 1, 1, 1, depth, -1
     return View.of(taps.astype(dtype).reshape(shape))
 
 

@@ -84,6 +84,7 @@ def _methods(
     rows, columns = layer.extent
     patches = layer.images * tiles(rows, down.outputs) * tiles(columns, across.outputs)
     positions, vector_bytes = down.products * across.products, isa.lanes * WORD
+    matrices = layer.groups * down.matrices * across.matrices
     steps = tiles(layer.depth, 2 if layer.is_narrow else 1)
     work = layer.images * rows * columns * layer.groups * layer.channels * layer.depth
     least_tasks = min(work * math.prod(layer.window.size) // LARGEST_TASK, ENOUGH_TASKS)
@@ -96,12 +97,12 @@ def _methods(
         block = steps * (step + loads / 8) + tiling.TILE_OVERHEAD + sums * TRANSFORM_CYCLES
         transform = tile.columns * tiles(layer.depth, isa.lanes) * TRANSFORM_CYCLES
         all_blocks = tiles(layer.channels, tile.vectors * isa.lanes)
-        fetching = layer.groups * all_blocks * steps * weight_bytes / MEMORY_SPEED
+        fetching = matrices * all_blocks * steps * weight_bytes / MEMORY_SPEED
         batches = layer.groups * tiles(patches, tile.columns)
         if batches * all_blocks < least_tasks:
             continue
         # Tasks that share patches each transform them: that is faster than asking another core.
         for blocks in {tiles(all_blocks, shares) for shares in (1, 2, 4, 8)}:
             rounds = tiles(batches * tiles(all_blocks, blocks), 2) + 1 / 4  # on two threads
-            cycles = positions * (2 * rounds * (transform + blocks * block) + fetching)
+            cycles = 2 * rounds * positions * (transform + blocks * block) + fetching
             yield Method(down, across, tile, blocks, cycles)
