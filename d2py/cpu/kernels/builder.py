@@ -20,6 +20,7 @@ SCHEDULED = "d2py.scheduled"  # marks a function that is ready for code generati
 MIN_PARALLEL_CYCLES = 6000
 MIN_CLAIMING_CYCLES = 100_000  # a shorter kernel is fastest with just one task for each thread
 TASK_CYCLES = 64  # what it costs to begin a task
+MOST_TASKS = 1 << 16  # well within the 20 bits in which the launcher counts them
 PLANNED_THREADS = 16  # kernels have tasks for this many, whatever machine builds them
 # A float32 sum rounds each term to the precision of the total. Where the terms are alike, they
 # all round the same way, and the error grows with their number. Longer sums are kept in float64.
@@ -212,7 +213,7 @@ class Kernel:
         """A loop nest that the threads share. Pass every loop whose iterations are independent:
         the leading ones make the tasks, and those that are not needed for that stay inside."""
         # Each task has a cost, and so has waiting for the last: their sum is least at this number.
-        wanted = max(math.isqrt(int(cycles) // TASK_CYCLES), 1)
+        wanted = min(max(math.isqrt(int(cycles) // TASK_CYCLES), 1), MOST_TASKS)
         threads, shared = self.threads, 0
         if cycles > MIN_PARALLEL_CYCLES and not self._in_task:
             while shared < len(extents) and math.prod(extents[:shared]) < 2 * wanted:
