@@ -1,6 +1,7 @@
 """The `d2py` command. Taught in :doc:`/doc/deploy/your-model`."""
 
 import os
+import re
 import sys
 import warnings
 from argparse import Namespace
@@ -9,6 +10,16 @@ from collections.abc import Sequence
 from d2py.cli.options import parse
 from d2py.errors import Error, needs_full_install
 from d2py.utils.imports import without_torch
+
+# The library's messages name Python's arguments. These options stand for them.
+_OPTIONS = {
+    r"`shapes`|shapes=\{": "write --shape NAME=1,3,224,224",
+    r"keypoint_shape": "write --task pose --keypoints 17 3",
+    r"class_count=,": "write --task segment, or --task pose --keypoints 17 3",
+    r"d2py\.graph\.describe|layout=|task=": (
+        "use --task, --names and --layout, which are under `description` in --help"
+    ),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,12 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: _say(f"d2py: warning: {message}")
             _run(options)
     except Error as error:
-        message = f"d2py: error: {error}"
-        if "`shapes`" in message or "shapes={" in message:
-            message += " On the command line, write --shape NAME=1,3,224,224."
-        if "d2py.graph.describe" in message:
-            message += " On the command line, see the options under `description` in --help."
-        _say(message)
+        _say(f"d2py: error: {error}{_hint(str(error))}")
         return 1
     except BrokenPipeError:  # as after `| head`; Python would try to write again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -49,6 +55,11 @@ def _run(options: Namespace) -> None:
 
         command = validate if options.command == "val" else predict
         command(options)
+
+
+def _hint(message: str) -> str:
+    hints = (hint for words, hint in _OPTIONS.items() if re.search(words, message))
+    return next((f" On the command line, {hint}." for hint in hints), "")
 
 
 def _say(text: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from d2py.data import InputSpec
-from d2py.data.labelled import read_lines
+from d2py.data.dataset import read_names
 from d2py.errors import InputError
 from d2py.runtime import TensorSpec
 
@@ -19,7 +19,7 @@ UNKNOWN_INPUT = (
 
 def stated_entries(options: Namespace) -> dict[str, Any]:
     """The entries of a `Card` that the options give, but for its spec."""
-    names = [line for _, line in read_lines(options.names)] if options.names else None
+    names = read_names(options.names) if options.names else None
     entries = {"task": options.task, "names": names, "layout": options.layout}
     entries["keypoint_shape"] = options.keypoints
     return {key: value for key, value in entries.items() if value is not None}

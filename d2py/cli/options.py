@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -57,7 +58,7 @@ def _predict(command: argparse.ArgumentParser) -> None:
     add("sources", metavar="SOURCE", type=_path, nargs="+", help="a photo, a video or a folder")
     add("-o", "--output", metavar="FOLDER", type=_path, help="draw the results into this folder")
     add("--json", action="store_true", help="print one object a photo or frame, a line each")
-    add("--confidence", type=float, default=0.25, help="the least score to keep (default: 0.25)")
+    add("--confidence", type=_share, default=0.25, help="the least score to keep (default: 0.25)")
     _description(command)
 
 
@@ -71,7 +72,7 @@ def _saved_file(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", metavar="FILE", type=_path, help="a saved model; it is native code, so trust it")
     add("--threads", type=int, help="(default: as it was built)")
-    add("--iou", type=float, default=0.7, help="the overlap that makes a duplicate (default: 0.7)")
+    add("--iou", type=_share, default=0.7, help="the overlap that makes a duplicate (default: 0.7)")
 
 
 def _description(command: argparse.ArgumentParser) -> None:
@@ -79,7 +80,9 @@ def _description(command: argparse.ArgumentParser) -> None:
     group = command.add_argument_group("description", about)
     add = group.add_argument
     add("--task", help="detect, segment, pose, obb or classify")
-    add("--names", type=_path, metavar="FILE", help="a text file with one class name on each line")
+    add(
+        "--names", type=_path, metavar="FILE", help="a data.yaml, or a text file with a name a line"
+    )
     add("--layout", help="of the output, such as anchor-free or nms-free")
     add("--keypoints", type=int, nargs=2, metavar="N", help="how many, and values for each: 17 3")
     add("--mean", type=_numbers, nargs="+", help="one, or one a channel, in pixel units (YOLO: 0)")
@@ -103,6 +106,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError("must be 1 or more")
     return int(text)
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
 
 
 def _path(text: str) -> Path:

@@ -18,6 +18,8 @@ from d2py.vision import Detections, Detector, evaluate, save_drawings, to_record
 from d2py.vision.drawing import name_of
 from d2py.vision.streaming import Result
 
+_SOURCES = (".onnx", ".pt", ".pt2", ".pth", ".torchscript")
+
 
 def validate(options: Namespace) -> None:
     scores = evaluate(_detector(options), options.data, options.split, sys.stderr.isatty())
@@ -37,11 +39,21 @@ def predict(options: Namespace) -> None:
 
 
 def _detector(options: Namespace) -> Detector:
+    if options.file.suffix.lower() in _SOURCES:
+        raise InputError(
+            f"{options.file} is named like a model that is not compiled yet. Pass the .so file "
+            "that `d2py compile` makes of it."
+        )
     model = Model.load(options.file, options.threads)
     card = Card.from_dict(model.metadata)
     if not (spec := stated_spec(options, card.spec, model.inputs)):
         raise InputError(f"{options.file}: {UNKNOWN_INPUT}")
-    return Detector(model, replace(card, spec=spec, **stated_entries(options)), iou=options.iou)
+    if card.spec and model.inputs[0].dtype == "uint8" and (options.mean or options.std):
+        raise InputError(
+            f"{options.file} takes pixels, so --mean and --std are built into it. To change them, "
+            "compile it again."
+        )
+    return Detector(model, card.updated(spec=spec, **stated_entries(options)), iou=options.iou)
 
 
 def _printed(results: Iterable[Result], detector: Detector, as_json: bool) -> Iterator[Result]:

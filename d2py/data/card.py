@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from d2py.data.spec import InputSpec
@@ -57,6 +57,13 @@ class Card:
                     "A pose model, and no other, needs a keypoint_shape such as (17, 3), with 2 or "
                     f"3 values a keypoint. Got {task=} and keypoint_shape={shape!r}."
                 )
+
+    def updated(self, **entries: Any) -> Self:
+        """With the entries that are not None. A new task drops the layout and keypoint shape."""
+        stated = {key: value for key, value in entries.items() if value is not None}
+        if self.task and stated.get("task", self.task) != self.task:
+            stated = {"layout": None, "keypoint_shape": None} | stated
+        return replace(self, **stated)
 
     def to_dict(self) -> dict[str, Any]:
         """What is stated, ready for JSON."""

@@ -18,6 +18,7 @@ from d2py.data.photos import FilePath, is_photo
 from d2py.errors import InputError
 
 _SPLITS = {"train": ("train",), "val": ("val", "valid", "validation"), "test": ("test",)}
+_YAML = (".yaml", ".yml")
 _NOTHING = ("", "~", "null", "Null", "NULL")  # YAML's spellings of an absent value
 
 
@@ -91,10 +92,21 @@ def read_dataset(path: FilePath, split: str = "val") -> Dataset:
         return _from_yaml(path, split)
     if not path.is_dir():
         raise InputError(f"{path} does not exist. Pass a data.yaml, or a folder of photos.")
-    files = [file for file in _entries(path, "*") if file.suffix.lower() in (".yaml", ".yml")]
+    files = [file for file in _entries(path, "*") if file.suffix.lower() in _YAML]
     if len(files) > 1:
         raise InputError(f"{path} holds {[file.name for file in files]}. Pass the one to use.")
     return _from_yaml(files[0], split) if files else _from_folder(path, split)
+
+
+def read_names(file: Path) -> tuple[str, ...]:
+    """The class names in a `data.yaml`, or in a text file with one on each line."""
+    if file.suffix.lower() in _YAML:
+        names = _names(file, _fields(file).get("names", []))
+    else:
+        names = tuple(line for _, line in read_lines(file))
+    if not names:
+        raise InputError(f"{file} holds no class names.")
+    return names
 
 
 def _from_folder(root: Path, split: str) -> Dataset:
@@ -113,17 +125,7 @@ def _from_folder(root: Path, split: str) -> Dataset:
 
 
 def _from_yaml(file: Path, split: str) -> Dataset:
-    try:
-        # This loader builds only text, lists and maps, so a class named `no` or `01` stays so.
-        fields = yaml.load(file.read_bytes(), yaml.BaseLoader)
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(
-            f"Cannot read {file} as YAML in UTF-8. Indent with spaces, and put no double quotes "
-            f"around a path with backslashes. {error}"
-        ) from error
-    if not isinstance(fields, dict):
-        raise InputError(f"{file} is not a data.yaml, with lines such as 'val: images/val'.")
-    fields = {key: value for key, value in fields.items() if value and value not in _NOTHING}
+    fields = _fields(file)
     entries = _choose_split(file, fields, split)
     entries = entries if isinstance(entries, list) else [entries]
     root = _root(file, fields.get("path"), entries[0])
@@ -139,6 +141,20 @@ def _from_yaml(file: Path, split: str) -> Dataset:
     sigmas = _numbers(file, fields, "kpt_oks_sigmas", shape[0]) if shape else ()
     class_count = int(count[0]) if count else len(names) or None
     return Dataset(file, sorted(photos), names, class_count, shape or None, sigmas or None)
+
+
+def _fields(file: Path) -> dict[str, Any]:
+    try:
+        # This loader builds only text, lists and maps, so a class named `no` or `01` stays so.
+        fields = yaml.load(file.read_bytes(), yaml.BaseLoader)
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(
+            f"Cannot read {file} as YAML in UTF-8. Indent with spaces, and put no double quotes "
+            f"around a path with backslashes. {error}"
+        ) from error
+    if not isinstance(fields, dict):
+        raise InputError(f"{file} is not a data.yaml, with lines such as 'val: images/val'.")
+    return {key: value for key, value in fields.items() if value and value not in _NOTHING}
 
 
 def _choose_split(source: Path, splits: dict[str, Any], split: str) -> Any:

@@ -158,7 +158,9 @@ def read_lines(file: Path) -> list[tuple[int, str]]:
     """The lines of a text file that are not blank, each with its number."""
     try:
         lines = file.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    except UnicodeError as error:
         raise InputError(f"Cannot read {file} as UTF-8 text: {error}.") from error
     return [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
-from typing import Any
 
 import tvm
 
@@ -35,12 +34,9 @@ def describe(
     Taught in :doc:`/doc/yolo/detection`.
     """
     check_module(mod)
-    card = card_of(mod)
-    if task not in (None, card.task) and card.task is not None:
-        card = Card(names=card.names, spec=card.spec)
-    given: dict[str, Any] = {"task": task, "names": names, "spec": spec, "layout": layout}
-    given["keypoint_shape"] = keypoint_shape
-    card = replace(card, **{key: value for key, value in given.items() if value is not None})
+    card = card_of(mod).updated(
+        task=task, names=names, spec=spec, layout=layout, keypoint_shape=keypoint_shape
+    )
     if card.spec:
         index = image_index(mod, card.spec)
         name, image = input_names(mod)[index], mod["main"].params[index]

@@ -116,6 +116,8 @@ def _unstated(
         )
     if card.layout in ("detr", "detr-scores"):
         return read_stated(outputs, card, placement.canvas)
+    if card.names and not class_count and len(shapes) == 1 and len(shapes[0]) == 3:
+        card.layouts(shapes)  # too few names would hide the other classes
     return read_proposals(outputs[0], card.layout, class_count or len(card.names) or None)
 
 

@@ -83,6 +83,8 @@ def test_three_commands_need_nothing_but_the_export_and_the_data(flags, capfd):
     scores = json.loads(run("val best.so --data data.yaml --json", capfd).out)
     assert 70 < scores["mAP50-95"] < 95 and round(scores["mAP50-95"], 1) == compiled == in_float
     assert "green" in run("val best.so --data data.yaml", capfd).out
+    if "--pixels" in flags:
+        assert "built into it" in run("val best.so --data data.yaml --std 9", capfd, 1).err
 
     clip = cv2.VideoWriter("clip.mp4", cv2.VideoWriter.fourcc(*"mp4v"), 10, (64, 64))
     for column in range(3):
@@ -122,6 +124,20 @@ def test_options_describe_a_model_that_does_not_describe_itself(capfd):
     assert "nothing" in run(f"predict named.so {image} --bgr", capfd).out
     run(f"{start} from-yaml.so {stated} --data data.yaml", capfd)
     assert Detector.load("from-yaml.so").names == ("red", "green")
+
+    Path("one.txt").write_text("red")
+    Path("none.txt").touch()
+    bare = f"predict bare.so {image} --mean 0 --std 255"
+    assert run(f"{bare} --names data.yaml", capfd).out == f"{image}: 1 red\n"
+    for line, cause in {
+        f"{bare} --names one.txt": "1 class names",
+        f"{bare} --names none.txt": "holds no class names",
+        f"{bare} --task pose": "--keypoints 17 3",
+        f"{bare} --confidence 25": "--confidence: '25' is not a number from 0 to 1",
+        f"predict named.so {image} --task classify": "does not fit task='classify'",
+        "val best.onnx --data data.yaml": "not compiled yet",
+    }.items():
+        assert cause in run(line, capfd, 1).err
 
 
 def test_without_a_train_split_it_says_that_it_calibrates_on_the_scored_photos(capfd):
