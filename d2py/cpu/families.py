@@ -58,7 +58,8 @@ def role_of(
     if op == "nn.max_pool2d" and call.attrs.layout == call.attrs.out_layout == "NCHW":
         has_kernel = dtype_of(call) in ("float32", "bfloat16", *BYTES)
         return Role("window", tensors, NO_HALO) if has_kernel else generic
-    if kind in (Kind.REDUCTION, Kind.NORMALIZATION) and dtype_of(call) == "float32":
+    has_kernel = dtype_of(call) == "float32" or (op, dtype_of(call)) == ("sum", "int32")
+    if kind in (Kind.REDUCTION, Kind.NORMALIZATION) and has_kernel:
         return Role("rows", tensors, widens=True) if shape_of(call.args[0]) else generic
     return generic
 

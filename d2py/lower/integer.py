@@ -19,6 +19,7 @@ from d2py.graph.ir import (
     array_of,
     const,
     dtype_of,
+    ints,
     is_constant,
     op_name,
     shape_of,
@@ -29,6 +30,8 @@ from d2py.graph.pairs import BYTES, Grid
 from d2py.graph.patterns import channel_axis, is_transposed, summing_in
 from d2py.graph.rewrite import Rewriter
 from d2py.lower.moves import concat_parts
+
+LARGE_IMAGE = 512  # pixels
 
 
 def byte_grid(call: relax.Expr, operator: str) -> Grid | None:
@@ -132,7 +135,26 @@ def integer_layer(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     return op.multiply(op.astype(sums, "float32"), const(scale.reshape(channel)))
 
 
-RULES = (sink_dequantize, concat_integers, hoist_quantize, integer_layer)
+def integer_mean(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
+    """mean(s * (q - z)) = s * (sum(q) / n - z), over the pixels of an image."""
+    if op_name(call) != "mean" or len(shape := shape_of(call.args[0])) != 4:
+        return None
+    source, count = rewriter.value(call.args[0]), shape[2] * shape[3]
+    grid = byte_grid(source, "dequantize")
+    if grid is None or not (grid.is_uniform or grid.axis == 1) or not 0 < count < 2**23:
+        return None
+    if sorted(axis % 4 for axis in ints(call.attrs.axis or [0])) != [2, 3]:
+        return None
+    total = op.astype(source.args[0], "int32")
+    if count > LARGE_IMAGE:  # each thread first adds up the rows that lie in its own cache
+        total = op.sum(total, [3], keepdims=True)
+    total = op.sum(total, [2, 3], call.attrs.keepdims)
+    grid, shape = grid.compact(), along(1, len(shape_of(call)))
+    total = op.subtract(total, const(grid.zero_point.reshape(shape).astype("int32") * count))
+    return op.multiply(op.astype(total, "float32"), const(grid.scale.reshape(shape) / count))
+
+
+RULES = (sink_dequantize, concat_integers, hoist_quantize, integer_layer, integer_mean)
 
 
 def fold_dequantize(call: relax.Call, _: Rewriter) -> relax.Expr | None:

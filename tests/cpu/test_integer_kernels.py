@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tvm.relax import op
 
@@ -59,12 +59,13 @@ def seven_bit_convolution(x, zero, w, padding=1):
 @pytest.mark.parametrize("target", RUNNABLE)
 @settings(max_examples=8)
 @given(
-    st.tuples(st.integers(1, 2), st.integers(32, 70), st.integers(6, 15), st.integers(3, 20)),
+    st.tuples(st.integers(1, 2), st.integers(16, 70), st.integers(6, 15), st.integers(3, 40)),
     st.integers(1, 90),
     small_paddings,
     threads,
     generators,
 )
+@example((2, 130, 7, 9), 120, (1, 1, 1, 1), 2, np.random.default_rng(0))  # shares out the weights
 def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threads, rng):
     x, zero = (
         random_bytes(rng, image, "uint8"),

@@ -26,6 +26,7 @@ from d2py.cpu.kernels.builder import (
 )
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.four_rows import four_rows
+from d2py.cpu.kernels.product import WORD
 from d2py.graph.windows import Window
 from d2py.lower.views import CHANNELS_LAST, View
 
@@ -63,13 +64,16 @@ def convolution(
     span = min(run * tile.columns, columns)
 
     array = np.broadcast_to(weights.array(), weights.shape)[:, 0]
-    taps = _packed(array, band, down, layers)
+    taps = _packed(array, band, down, layers, lanes)
     flip = np.iinfo(k.isa.dot_pixels).min - np.iinfo(image.dtype).min
     first = View.of((-(zero.astype("int32") + flip) * array.sum((1, 2))).astype("int32"))
 
-    extents = [n, tiles(rows, band), tiles(across, run), tiles(channels, depth)]
+    pixels, parts = [n, tiles(rows, band), tiles(across, run)], tiles(channels, depth)
+    by_weights = tiling.splits_weights(taps, image.size // WORD)
     cycles = n * rows * columns * channels / lanes * (layers * width / 2 + 4)
-    with k.tasks(extents, cycles) as (i, level, chunk, part):
+    with k.tasks([parts, *pixels] if by_weights else [*pixels, parts], cycles) as task:
+        part = task.pop(0 if by_weights else -1)
+        i, level, chunk = task
         top, start = k.let(tile_start(level, band, rows)), k.let(tile_start(chunk, span, columns))
         base = k.let(tile_start(part, depth, channels), "base")
         words = k.scratch((layers, (span - 1) * right + width, depth), "int32")
@@ -95,7 +99,7 @@ def convolution(
             ):
                 x, slot = (left - start + c) * right + tap, r * tile.columns + c
                 word = k.load(words, [layer, x, channel - base], lanes)
-                weight = k.load(taps, [layer, tap, r, channel], lanes)
+                weight = k.load(taps, [vector, layer, tap, r, 0], lanes)
                 k.set(sums, slot, k.isa.dot(sums[slot], word, weight))
             _finish(k, sums, tile, [i, top, left, channel], epilogue)
 
@@ -111,13 +115,15 @@ def _tile(band: int, columns: int, isa: InstructionSet) -> tiling.Tile:
     return min((tiling.Tile(band, width, 1) for width in widths), key=cost)
 
 
-def _packed(weights: np.ndarray, band: int, stride: int, layers: int) -> View:
-    """A word for each layer of words, column of the window, row of the band, and channel."""
+def _packed(weights: np.ndarray, band: int, stride: int, layers: int, lanes: int) -> View:
+    """A vector of words for each vector of channels, layer, column of taps and row of the band."""
     channels, height, width = weights.shape
     taps = np.zeros((band, channels, 4 * layers, width), "int8")
     for r in range(band):
         taps[r, :, r * stride : r * stride + height] = weights
-    taps = taps.reshape(band, channels, layers, 4, width).transpose(2, 4, 0, 1, 3)
+    starts = np.minimum(np.arange(0, channels, lanes), channels - lanes)
+    taps = taps[:, starts[:, None] + np.arange(lanes)]
+    taps = taps.reshape(band, -1, lanes, layers, 4, width).transpose(1, 3, 5, 0, 2, 4)
     return View.of(np.ascontiguousarray(taps).view("int32")[..., 0])
 
 

@@ -55,26 +55,27 @@ def _softplus(at: Site, x: Expr) -> Expr:
 
 
 def pair_operands(call: relax.Call, rough: bool) -> tuple[np.ndarray, ...]:
-    """The two constants that the formula of a `quantize` or a `dequantize` takes. A rough
+    """The two constants that the formula of a `quantize` or a `dequantize` takes. A
     `quantize` that only rounds takes none."""
     grid = grid_of(call)
     assert grid is not None
     scale, zero = grid.shaped(call.ty.ndim)
     if op_name(call) == "dequantize":
         return scale, (-zero.astype("float32") * scale if rough else zero.astype("int32"))
-    if rough and np.all(scale == 1) and not zero.any():
+    if np.all(scale == 1) and not zero.any():
         return ()
     return 1 / scale if rough else scale, zero.astype("float32")
 
 
 def _quantize(at: Site, x: Expr, *grid: Expr) -> Expr:
     k, dtype, limits = at.k, dtype_of(at.call), np.iinfo(dtype_of(at.call))
+    only_rounds = at.rough or not grid
     if at.rough and grid:  # one multiply-add, which may round a tie the other way
         x = k.let(x * grid[0] + grid[1])
-    if at.rough and k.isa.architecture == "x86_64" and dtype in BYTES:
+    if only_rounds and k.isa.architecture == "x86_64" and dtype in BYTES:
         return x86_bytes(k, x, dtype)
     rounder = like(x, vm.ROUNDER)
-    rounded = x + rounder if at.rough else k.let(x / grid[0] + rounder) + grid[1]
+    rounded = x + rounder if only_rounds else k.let(x / grid[0] + rounder) + grid[1]
     clamped = vm.clamp(k.let(rounded), vm.ROUNDER + limits.min, vm.ROUNDER + limits.max)
     return cast(bits_as(k.let(clamped), "int32"), dtype)
 

@@ -26,6 +26,8 @@ def pointwise(k: Kernel, formula: Formula) -> None:
         _transposing(k, formula.permute([*others, along]), cycles)
         return
     *outer, rows, length = formula.shape
+    if formula.outputs[0].storage.itemsize == 1 and length % (4 * k.isa.lanes) == 0:
+        lanes = 4 * k.isa.lanes  # a whole register of bytes
     lanes = min(lanes, length)
     vectors = tiles(length, lanes)
     row_run, run = max(VECTORS_A_TASK // vectors, 1), min(VECTORS_A_TASK, vectors)

@@ -25,7 +25,7 @@ from d2py.cpu.kernels.builder import (
 from d2py.cpu.kernels.formula import Formula
 from d2py.cpu.kernels.pointwise import AHEAD, square, transpose
 from d2py.cpu.kernels.tiling import SIDE_BY_SIDE
-from d2py.graph.ir import ints, op_name, shape_of
+from d2py.graph.ir import dtype_of, ints, op_name, shape_of
 from d2py.lower.views import View, merged
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -60,6 +60,7 @@ class Row:
     lanes: int
     across: list[Index]  # the first lane's row, or empty
     kept: tirx.Buffer | None = None  # the row's vectors, if they are on the stack
+    is_whole: bool = False  # whether it holds int32, which is only ever summed
 
     @property
     def steps(self) -> list[int]:
@@ -109,6 +110,7 @@ class Row:
         hold different rows. A row with one axis can have a weight for each element."""
         k, lanes, (combine, identity) = self.k, self.lanes, FOLDS[op]
         element = sum_type(math.prod(self.steps)) if op in ("sum", "mean") else "float32"
+        element = "int32" if self.is_whole else element
         total = k.registers(1, element, lanes, op)
         k.set(total, 0, like(total[0], identity))
         with self.each() as (index, x):
@@ -125,7 +127,7 @@ class Row:
             result = k.let(combine(*pieces(result, lanes_of(result) // 2)))
         if op == "mean":
             result = result / like(result, math.prod(self.extents))
-        return k.let(cast(result, "float32"))
+        return result if self.is_whole else k.let(cast(result, "float32"))
 
 
 def _normalization(row: Row, call: relax.Call) -> tuple[Row, Callable[[Expr], Expr]]:
@@ -164,7 +166,8 @@ def rowwise(
     order, reduces = list(source.main_input.order), op in REDUCTIONS or weights is not None
     longest = max(order, key=source.shape.__getitem__)
     is_short = axes == order[-1:] and source.shape[axes[0]] in SHORT_ROWS
-    transposes = reduces and is_short and source.shape[longest] > max(SHORT_ROWS)
+    is_whole = dtype_of(call) == "int32"
+    transposes = reduces and is_short and not is_whole and source.shape[longest] > max(SHORT_ROWS)
     if transposes:  # otherwise, vectors run along whichever axis is contiguous
         order.append(order.pop(order.index(longest)))
     if reduces:
@@ -178,11 +181,13 @@ def rowwise(
     cycles = math.prod(source.shape) / lanes * (3 if op in REDUCTIONS else 16)
     if not is_across:  # several registers side by side, so that none waits for its last result
         lanes = max(lanes, math.gcd(extents[-1], SIDE_BY_SIDE * k.isa.lanes))
+    elif is_whole:  # a whole register of bytes
+        lanes = min(SIDE_BY_SIDE * k.isa.lanes, 1 << extents[-1].bit_length() - 1)
     width = [extents.pop()] if is_across else []
     at = 0 if transposes else len(outer)  # threads share out what lies outermost in memory
     with k.tasks([*outer[:at], *(tiles(n, lanes) for n in width), *outer[at:]], cycles) as index:
         across = [k.let(tile_start(index.pop(at), lanes, size)) for size in width]
-        row = Row(k, source, index, extents, lanes, across)
+        row = Row(k, source, index, extents, lanes, across, is_whole=is_whole)
         row = row.transposed() if transposes else row
         if op in REDUCTIONS:
             result = row.fold(op)

@@ -8,6 +8,7 @@ Taught in :doc:`/doc/kernels/network`.
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -71,6 +72,7 @@ def convolution(
     """Pixels over `TOP` count as `TOP`. `zero` is what stands for 0 in each channel.
 
     A task transforms a stretch of four rows into its core's cache, and multiplies it there.
+    Only if the threads share out the weights is the image transformed beforehand, for all of them.
     """
     image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth = epilogue.shape, image.shape[-1]
@@ -78,27 +80,42 @@ def convolution(
     work = tiling.Work(2, columns, channels, steps, n * pairs, k.isa.dot_registers, by_row=True)
     tile = tiling.best_tile(work, k.isa, k.threads)
     across, blocks = tiles(columns, tile.columns), tiles(channels, tile.vectors * k.isa.lanes)
-    # A task takes all the blocks of channels, unless the threads had better share out the weights.
-    by_weights = weights.size > image.size and weights.size > FEW_WEIGHTS
-    parts = blocks if by_weights or n * pairs * across < k.threads else 1
+    by_weights = weights.size > max(image.size, FEW_WEIGHTS)
+    parts = blocks if by_weights or n * pairs * across < k.threads else 1  # of the channels
     most = min(n * pairs * across * parts // (3 * k.threads), SCRATCH // (4 * depth * tile.columns))
     run = tiles(across, tiles(across, max(most, 1)))
-    span = min(run * tile.columns, columns)
+    span = columns if by_weights else min(run * tile.columns, columns)
+    shape = 4, span + 3, depth  # a last word may reach beyond its pixel
+
+    def transform(i: Index, pair: Index, start: Index, lines: View) -> None:
+        corner = i, k.let(tile_start(pair, 2, rows) - padding[0]), start - padding[1], 0
+        four_rows(k, image, zero, corner, span + 2, depth, partial(_store_lines, k, lines))
+
+    def shared_lines(i: Index, pair: Index) -> View:
+        offset = k.address(shared, [i, pair, 0, 0, 0])
+        return View(shared.storage, shape, shared.strides[2:], offset)
+
+    if by_weights:
+        shared = View.allocate((n, pairs, *shape), "uint8", range(5))
+        with k.tasks([n, pairs], shared.size / k.isa.lanes) as (i, pair):
+            transform(i, pair, 0, shared_lines(i, pair))
 
     extents = [parts, n, pairs, tiles(across, run)]
     with k.tasks(extents, tiling.cycles(tile, work, k.isa, 1)) as (part, i, pair, chunk):
-        top, start = k.let(tile_start(pair, 2, rows)), k.let(tile_start(chunk, span, columns))
-        lines = k.scratch((4, span + 3, depth), "uint8")  # a last word may reach beyond its pixel
-        corner = i, top - padding[0], start - padding[1], 0
-        four_rows(k, image, zero, corner, span + 2, depth, partial(_store_lines, k, lines))
+        top = k.let(tile_start(pair, 2, rows))
+        if by_weights:
+            start, lines = 0, shared_lines(i, pair)
+        else:
+            start, lines = k.let(tile_start(chunk, span, columns)), k.scratch(shape, "uint8")
+            transform(i, pair, start, lines)
         product = _product(k, lines, weights, zero, tile)
-        product.prefetches = weights.size > image.size
+        product.prefetches = by_weights
         with (
             k.loop(blocks // parts, "block") as block,
             k.stretch(chunk, run, across, "tile") as step,
         ):
             left = k.let(tile_start(step, tile.columns, columns), "left")
-            turn = pair * across + step, pairs * across
+            turn = (i * pairs + pair) * across + step, n * pairs * across
             sums = _two_rows(product, Corner(part + block, [], 0, left - start, turn))
             product.finish(Corner(part + block, [i], top, left), sums, epilogue)
 
@@ -117,7 +134,8 @@ def _store_lines(k: Kernel, lines: View, column: Index, channel: Index, rows: li
 def _product(k: Kernel, lines: View, weights: View, zero: np.ndarray, tile: tiling.Tile) -> Product:
     """Of each line with its own transformed weights, in two rounds of two lines."""
     (_, columns, depth), channels, pitch = lines.shape, weights.shape[0], lines.strides[0]
-    windows = View(lines.storage, (2, 2, columns - 3, 3 * depth), (2 * pitch, pitch, depth, 1))
+    shape, strides = (2, 2, columns - 3, 3 * depth), (2 * pitch, pitch, depth, 1)
+    windows = replace(lines, shape=shape, strides=strides)
     taps = np.broadcast_to(weights.array(), weights.shape).transpose(2, 3, 1, 0)
     taps = np.tensordot(WEIGHT_TRANSFORM, taps, 1).reshape(2, 2, 1, 3 * depth, channels)
     matrices = View.of(taps).broadcast((*windows.shape, channels))
