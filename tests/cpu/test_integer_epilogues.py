@@ -98,7 +98,7 @@ def test_a_shortcut_is_stored_in_bytes_and_each_term_takes_one_multiplication():
 
     def body(x):
         shortcut = op.dequantize(op.quantize(integer_layer(x, w), *grid, 0, "uint8"), *grid)
-        return op.quantize(op.nn.relu(integer_layer(x, w[::-1]) + shortcut), *grid, 0, "uint8")
+        return op.quantize(op.nn.relu(shortcut + integer_layer(x, w[::-1])), *grid, 0, "uint8")
 
     layers = [step.operators for step in plan(module(body, x)) if step.multiply_adds]
     assert [(ops.count("multiply"), ops.count("quantize")) for ops in layers] == [(1, 1), (2, 1)]
