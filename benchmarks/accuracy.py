@@ -1,4 +1,4 @@
-"""The accuracy of each quantizer's int8 model, on photos that calibration did not see.
+"""The accuracy of trained models in bf16 and int8, on photos that calibration did not see.
 
 python -m benchmarks.accuracy [--models yolo11n ...] [--quantizers d2py ...]
 """
@@ -7,104 +7,89 @@ import set_env
 
 import argparse
 import json
-import warnings
-from collections.abc import Callable
-from functools import partial
+import sys
 from importlib import metadata
-from pathlib import Path
-from tempfile import TemporaryDirectory
+from threading import Lock
 from typing import Any
 
 import numpy as np
 
 import d2py
-from benchmarks import peers
-from benchmarks.workloads import SUITES, Samples, Yolo
-from d2py import quant
-from d2py.book import models
+from benchmarks import peers, steps
+from benchmarks.engines import has_bf16
+from benchmarks.prepare import File, prepare_all, side_by_side
+from benchmarks.report import RESULTS
+from benchmarks.suites import SUITES
+from benchmarks.worker import Process
+from benchmarks.workloads import Yolo
 from d2py.book.assets import imagenet_sample
 from d2py.book.datasets import coco_yaml
-from d2py.data import InputSpec
+from d2py.book.models import quiet
+from d2py.utils.cores import default_threads
 from d2py.utils.file import atomic_write
 from d2py.vision import Detector, evaluate
 
-RESULTS = Path(__file__).parent / "results" / "accuracy.json"
-MODELS = {work.name: work for work in SUITES["book"] if getattr(work, "trained", False)}
-Made = tuple[peers.Network, dict[str, Any]]  # a model, and what its maker says of it
-
-
-def fp32(source: Path, _: Samples) -> Made:
-    return d2py.build(d2py.load(source)), {}
-
-
-def ours(source: Path, samples: Samples, **options: Any) -> Made:
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        qmod = d2py.quantize(d2py.load(source), samples, **options)
-    report = quant.report(qmod)
-    warned = any(warning.category is quant.QuantizationWarning for warning in caught)
-    facts = {"int8_share": report.int8_share, "snr": report.output_snr, "warned": warned}
-    return d2py.build(qmod), facts
-
-
-def onnxruntime(source: Path, samples: Samples) -> Made:
-    with models.quiet():
-        peers.quantize_with_onnxruntime(source, path := source.with_name("int8.onnx"), samples)
-    return peers.onnxruntime_model(path), {}
-
-
-def nncf(source: Path, samples: Samples) -> Made:
-    with models.quiet():
-        peers.quantize_with_nncf(source, path := source.with_name("int8.xml"), samples)
-    return peers.openvino_model(path), {}
-
-
-QUANTIZERS: dict[str, Callable[[Path, Samples], Made]] = {
-    "fp32": fp32,
-    "d2py": ours,
-    "d2py-accelerator": partial(ours, preset="accelerator"),
-    "onnxruntime": onnxruntime,
-    "nncf": nncf,
+Rows = dict[str, dict[str, Any]]
+FILE = RESULTS / "accuracy.json"
+MODELS: dict[str, Any] = {
+    work.name: work
+    for suite in ("book", "others", "transformers")
+    for work in SUITES[suite].works
+    if getattr(work, "trained", False)
+}
+#: The files are those that the races time.
+QUANTIZERS = {
+    "fp32": (steps.FP32, d2py.Model.load),
+    "bf16": (steps.BF16, d2py.Model.load),
+    "d2py": (steps.INT8, d2py.Model.load),
+    "d2py-accelerator": (steps.ACCELERATOR, d2py.Model.load),
+    "onnxruntime": (steps.QDQ, peers.onnxruntime_model),
+    "nncf": (steps.NNCF, peers.openvino_model),
 }
 
 
-def measure(name: str, quantizers: list[str]) -> dict[str, dict[str, Any]]:
+def measure(name: str, quantizers: list[str]) -> Rows:
     """One model's figures, in fp32 and from each quantizer.
 
     `score` is mAP50-95 or top-1, and `same` the share of fp32's answers, both from 0 to 100.
     """
     work, rows, answers = MODELS[name], {}, {}
-    with TemporaryDirectory(dir=set_env.SCRATCH) as folder:
-        with models.quiet():
-            work.export(source := Path(folder, "model.onnx"))
-        for quantizer in dict.fromkeys(["fp32", *quantizers]):
-            model, row = QUANTIZERS[quantizer](source, work.samples(source))
-            if isinstance(work, Yolo):
-                row["score"] = evaluate(Detector(model, work.spec), coco_yaml()).scores["boxes"].map
-            else:
-                # Every fifth photo belongs to calibration.
-                labelled = imagenet_sample()
-                paths, labels = zip(*(pair for index, pair in enumerate(labelled) if index % 5))
-                inputs = map(InputSpec.imagenet().preprocess, paths)
-                answers[quantizer] = np.array([model(x)[0].argmax() for x in inputs])
-                row["score"] = 100 * np.mean(answers[quantizer] == labels)
-                row["same"] = 100 * np.mean(answers[quantizer] == answers["fp32"])
-            rows[quantizer] = row
+    if not isinstance(work, Yolo):
+        # Every fifth photo belongs to calibration.
+        paths, labels = zip(*(pair for index, pair in enumerate(imagenet_sample()) if index % 5))
+        inputs = list(map(work.spec.preprocess, paths))
+    for quantizer in dict.fromkeys(["fp32", *quantizers]):
+        step, load = QUANTIZERS[quantizer]
+        with quiet():
+            path = File.of(step, work).get()
+        model, facts = load(path, default_threads()), path.with_suffix(".json")
+        row = json.loads(facts.read_text()) if facts.exists() else {}
+        if isinstance(work, Yolo):
+            row["score"] = evaluate(Detector(model, work.spec), coco_yaml()).scores["boxes"].map
+        else:
+            answers[quantizer] = np.array([model(x)[0].argmax() for x in inputs])
+            row["score"] = 100 * np.mean(answers[quantizer] == labels)
+            row["same"] = 100 * np.mean(answers[quantizer] == answers["fp32"])
+        if "d2py" not in step.tools:
+            row["version"] = metadata.version(quantizer)
+        rows[quantizer] = row
     return rows
 
 
-def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
-    """The results as Markdown, for the book."""
-    lines = [
-        "| Model | Quantizer | mAP50-95 or top-1 | Same answers | Multiply-adds in int8 | Check |",
-        "| --- | --- | --: | --: | --: | --- |",
-    ]
+def table(results: dict[str, Rows]) -> str:
+    """The results as Markdown, for the book: d2py's precisions, and then each int8 quantizer."""
+    lines = ["| Model | fp32 | bf16 | int8 |", "| --- | --: | --: | --: |"]
     for name, rows in results.items():
-        for quantizer in (known for known in QUANTIZERS if known in rows):
+        scores = (f"{rows[q]['score']:.1f}" if q in rows else "" for q in ("fp32", "bf16", "d2py"))
+        lines.append(f"| {name} | {' | '.join(scores)} |")
+    lines += ["", "| Model, int8 quantizer | Score | Same answers | Work in int8 | Check |"]
+    lines.append("| --- | --: | --: | --: | --- |")
+    for name, rows in results.items():
+        for quantizer in (q for q in QUANTIZERS if q in rows and q not in ("fp32", "bf16")):
             row = rows[quantizer]
             warns = ", warns" if row.get("warned") else ""
             cells = [
-                name,
-                quantizer,
+                f"{name}, {quantizer}",
                 f"{row['score']:.1f}",
                 f"{row['same']:.1f}%" if "same" in row else "",
                 f"{row['int8_share']:.1%}" if "int8_share" in row else "",
@@ -114,23 +99,40 @@ def table(results: dict[str, dict[str, dict[str, Any]]]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def main() -> None:
-    """Measures the chosen rows, and keeps the result file's others."""
+def main(arguments: list[str] | None = None) -> int:
+    """Measures the chosen rows, and keeps the result file's others. Returns 1 if any failed."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, default=list(QUANTIZERS))
-    arguments = parser.parse_args()
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    for name in arguments.models:
-        rows = measure(name, arguments.quantizers)
-        for peer in rows.keys() & {"onnxruntime", "nncf"}:
-            rows[peer]["version"] = metadata.version(peer)
-        results.setdefault(name, {}).update(rows)
-        print(table({name: rows}), flush=True)
-        for suffix, text in ((".json", json.dumps(results, indent=1)), (".md", table(results))):
-            with atomic_write(RESULTS.with_suffix(suffix)) as draft:
-                draft.write_text(text.rstrip() + "\n")
+    about = "default: all, but d2py-accelerator for the book's models only"
+    parser.add_argument("--quantizers", nargs="+", choices=QUANTIZERS, help=about)
+    options = parser.parse_args(arguments)
+    wanted = {name: options.quantizers or _usual(name) for name in options.models}
+    prepare_all(
+        File.of(QUANTIZERS[quantizer][0], MODELS[name])
+        for name, quantizers in wanted.items()
+        for quantizer in ["fp32", *quantizers]
+    )
+    results, writing = json.loads(FILE.read_text()) if FILE.exists() else {}, Lock()
+
+    def record(process: Process, name: str) -> None:
+        rows = process.call(measure, name, wanted[name])
+        with writing:
+            print(table({name: rows}), flush=True)
+            results.setdefault(name, {}).update(rows)
+            ordered = dict(sorted(results.items()))
+            for suffix, text in ((".json", json.dumps(ordered, indent=1)), (".md", table(ordered))):
+                with atomic_write(FILE.with_suffix(suffix)) as draft:
+                    draft.write_text(text.rstrip() + "\n")
+
+    return int(not side_by_side(record, [list(wanted)]))
+
+
+def _usual(name: str) -> list[str]:
+    left_out = [] if MODELS[name] in SUITES["book"].works else ["d2py-accelerator"]
+    if not has_bf16():  # it would be fp32 again
+        left_out.append("bf16")
+    return [quantizer for quantizer in QUANTIZERS if quantizer not in left_out]
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -88,6 +88,14 @@ def quantize_with_onnxruntime(
         )
 
 
+def quantize_dynamically(source: os.PathLike[str], destination: os.PathLike[str]) -> None:
+    """ONNX Runtime's way for transformers: matrix products in int8, scaled anew in each call."""
+    from onnxruntime import quantization
+
+    kinds = ["MatMul", "Gemm"]
+    quantization.quantize_dynamic(source, destination, kinds, per_channel=True)
+
+
 def quantize_with_nncf(
     source: os.PathLike[str],
     destination: os.PathLike[str],
@@ -126,7 +134,7 @@ def decoding_nodes(model: Any) -> list[str]:
     pending = [output.name for output in model.graph.output]
     while pending:
         node = producers.get(pending.pop())
-        if node is None or node.name in found:
+        if node is None or node.name in found or node.op_type == "Shape":
             continue
         # A convolution of probabilities learns nothing: it takes the mean of a box side's bins.
         if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") or (

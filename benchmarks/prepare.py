@@ -1,79 +1,154 @@
-"""The files that the engines run: exported, quantized and compiled once, then kept in scratch."""
+"""The files that the engines run: exported, quantized and compiled once, then kept in scratch.
+
+Exports and the peers' files depend neither on d2py's source nor on where the checkout lies.
+"""
 
 import set_env
 
 import hashlib
 import inspect
-import json
 import shutil
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from importlib import metadata
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import d2py
-from benchmarks import peers, workloads
+from benchmarks import peers, steps
+from benchmarks.steps import Step
 from benchmarks.worker import Process
-from benchmarks.workloads import PhotoToBoxes, Workload
+from benchmarks.workloads import FileToResults, Workload
+from d2py.utils.cores import usable_cores
 from d2py.utils.file import atomic_write
 
 CACHE = set_env.SCRATCH / "benchmarks"
+_MOST_PROCESSES = 4  # each takes gigabytes
+_source = cache(inspect.getsource)
 
 
 @dataclass(frozen=True)
-class Step:
-    """`make(work, source, destination, target)` writes `file` from the step `source`'s file.
+class File:
+    """What one step makes of one workload."""
 
-    It runs again when its source, its own code or one of the `tools` changes: a package's
-    version or, for d2py, any of its source files.
-    """
+    step: Step
+    work: Workload
+    target: str | None = None
 
-    file: str
-    make: Callable[..., None]
-    source: "Step | None" = None
-    tools: tuple[str, ...] = ()
-    by_target: bool = False
+    @classmethod
+    def of(cls, step: Step, work: Workload, target: str | None = None) -> "File":
+        """Workloads and targets share a file where it would be the same."""
+        if isinstance(work, FileToResults) and step.file != steps.EXPECTED.file:
+            work = work.detector
+        return cls(step, work, target if step.by_target else None)
 
+    def __str__(self) -> str:
+        return f"{self.work.name}/{self.step.file.split('/')[0]}-{self.target or 'host'}"
 
-@dataclass(frozen=True)
-class Prepared:
-    """A step's file, and the seconds that it took to make from the exported model."""
+    @property
+    def source(self) -> "File | None":
+        """The file that it is made from."""
+        return File.of(self.step.source, self.work, self.target) if self.step.source else None
 
-    path: Path
-    seconds: float
+    @property
+    def key(self) -> str:
+        """Changes with all that the file depends on."""
+        code = [peers, type(self.work), getattr(self.step.make, "func", self.step.make)]
+        recipe = [repr(self.work), *map(_source, code), *map(_version, self.step.tools)]
+        sources = [self.source.key] if self.source else map(Path.read_bytes, self.work.files)
+        return _digest([*recipe, *sources])
 
+    @property
+    def path(self) -> Path:
+        """Where it is, or will be."""
+        return CACHE / str(self) / self.key / self.step.file
 
-def prepare(step: Step, work: Workload, target: str | None) -> Prepared:
-    """The step's file, from the cache or else made in a process of its own."""
-    if isinstance(work, PhotoToBoxes):
-        work = work.detector
-    target = target if step.by_target else None
-    source = prepare(step.source, work, target) if step.source else None
-    code = [peers, workloads, getattr(step.make, "func", step.make)]
-    recipe = [repr(work), *map(inspect.getsource, code), *map(_version, step.tools)]
-    files = [source.path] if source else work.files
-    key = _digest([*recipe, *map(Path.read_bytes, files)])
-    home = CACHE / work.name / (f"{step.file}-{target}" if target else step.file)
-    folder = home / key
-    if not folder.exists():
-        print(f"  preparing {work.name}: {step.file}", flush=True)
+    def get(self, process: Process | None = None) -> Path:
+        """Its path, once it is there."""
+        if not self.path.exists():
+            self.make(process)
+        return self.path
+
+    def make(self, process: Process | None = None) -> tuple[float, float]:
+        """Make it anew, in `process` or else in this one. Returns what `steps.timed` does."""
+        source, home = self.source.get(process) if self.source else None, CACHE / str(self)
         shutil.rmtree(home, ignore_errors=True)
-        with atomic_write(folder) as draft, Process() as process:
-            (draft / step.file).parent.mkdir(parents=True)
-            source_path = source.path if source else None
-            seconds = process.call(_timed, step.make, work, source_path, draft / step.file, target)
-            (draft / "seconds").write_text(str(seconds))
-    seconds = source.seconds + float((folder / "seconds").read_text()) if source else 0
-    return Prepared(folder / step.file, seconds)
+        with atomic_write(home / self.key) as draft:
+            (draft / self.step.file).parent.mkdir(parents=True)
+            arguments = self.step, self.work, source, draft / self.step.file, self.target
+            return process.call(steps.timed, *arguments) if process else steps.timed(*arguments)
+
+    def ready(self) -> Path:
+        """As `get`, but a tool that crashes, or sets variables, leaves this process alone."""
+        if not self.path.exists():
+            with Process() as process:
+                self.make(process)
+        return self.path
+
+    def time_to_make(self) -> tuple[float, float]:
+        """As `make`, in a fresh process that has the machine to itself."""
+        if self.source:
+            self.source.ready()
+        with Process() as process:
+            return self.make(process)
 
 
-def _timed(make: Callable[..., None], *arguments: Any) -> float:
-    start = time.perf_counter()
-    make(*arguments)
-    return time.perf_counter() - start
+def prepare_all(files: Iterable[File]) -> bool:
+    """Make the missing files side by side. Returns whether all could be made."""
+    wanted, pending = {}, list(files)
+    while pending:
+        file = pending.pop(0)
+        wanted[str(file)] = file
+        if file.source:
+            pending.append(file.source)
+    missing = [file for file in wanted.values() if not file.path.exists()]
+
+    def make(process: Process, file: File) -> None:
+        if file.source and not file.source.path.exists():
+            raise d2py.Error(f"{file.source} is missing")
+        began = time.perf_counter()
+        file.make(process)
+        print(f"  prepared {file} in {time.perf_counter() - began:.0f} s", flush=True)
+
+    # The longest go first, so that no core is left waiting for one at the end.
+    missing.sort(key=lambda file: "d2py.quant" not in file.step.imports)
+    stages = [[file for file in missing if file.step.depth == depth] for depth in range(3)]
+    return side_by_side(make, stages)
+
+
+def side_by_side(job: Callable[[Process, Any], None], stages: Sequence[Sequence[Any]]) -> bool:
+    """`job(process, item)` for all items, stage by stage. Returns whether none has failed.
+
+    Each process has its share of the cores, and serves many items, since imports take seconds.
+    """
+    cores = usable_cores()
+    count = min(len(cores), _MOST_PROCESSES, max(map(len, stages)))
+    if not count:
+        return True
+    idle: SimpleQueue[tuple[Process, list[int]]] = SimpleQueue()
+
+    def run(item: Any) -> bool:
+        process, share = idle.get()
+        try:
+            job(process, item)
+            return True
+        except Exception as error:
+            print(f"  {item} failed: {error}", flush=True)
+            process = stack.enter_context(Process(share))  # the old one may have crashed
+            return False
+        finally:
+            idle.put((process, share))
+
+    with ThreadPoolExecutor(count) as pool, ExitStack() as stack:
+        for share in (cores[index::count] for index in range(count)):
+            idle.put((stack.enter_context(Process(share)), share))
+        done = [success for stage in stages for success in pool.map(run, stage)]
+    return all(done)
 
 
 @cache
@@ -87,71 +162,3 @@ def _version(tool: str) -> str:
 def _digest(parts: Iterable[str | bytes]) -> str:
     data = b"".join(part.encode() if isinstance(part, str) else part for part in parts)
     return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _export(work: Workload, _: None, destination: Path, target: None) -> None:
-    work.export(destination)
-
-
-def _quantize_by_peer(
-    quantize: Callable[..., None], work: Workload, source: Path, destination: Path, target: None
-) -> None:
-    quantize(source, destination, work.samples(source))
-
-
-def _for_ultralytics(work: Any, source: Path, destination: Path, target: None) -> None:
-    """The folder that Ultralytics' OpenVINO export would have written."""
-    import openvino
-
-    model = openvino.Core().read_model(source)
-    openvino.save_model(model, destination, compress_to_fp16=False)
-    names = {index: str(index) for index in range(model.output().shape[1] - 4)}
-    facts = {"task": "detect", "stride": 32, "batch": 1, "imgsz": work.size, "names": names}
-    destination.with_name("metadata.yaml").write_text(json.dumps(facts))
-
-
-def _compile_stock(work: Workload, source: Path, destination: Path, target: str | None) -> None:
-    import onnx
-    import tvm
-    from tvm.relax.frontend.onnx import from_onnx
-
-    cpu = "haswell" if target == "avx2" else tvm.target.codegen.llvm_get_system_cpu()
-    mod = from_onnx(onnx.load(source))
-    tvm.compile(mod, tvm.target.Target({"kind": "llvm", "mcpu": cpu})).export_library(destination)
-
-
-def _quantize(work: Workload, source: Path, destination: Path, target: None) -> None:
-    import tvm
-
-    quantized = d2py.quantize(d2py.load(source), work.samples(source))
-    destination.write_text(tvm.ir.save_json(quantized))
-
-
-def _build(
-    work: Any, source: Path, destination: Path, target: str | None, pixels: bool = False
-) -> None:
-    import tvm
-
-    from d2py.graph import fold_input
-
-    mod = d2py.load(source) if source.suffix == ".onnx" else tvm.ir.load_json(source.read_text())
-    d2py.build(fold_input(mod, work.spec) if pixels else mod, target).save(destination)
-
-
-_OURS = ("apache-tvm", "d2py")
-
-ONNX = Step("model.onnx", _export, tools=("torch",))
-TORCHSCRIPT = Step("model.torchscript", _export, tools=("torch",))
-QDQ = Step(
-    "qdq.onnx", partial(_quantize_by_peer, peers.quantize_with_onnxruntime), ONNX, ("onnxruntime",)
-)
-NNCF = Step(
-    "nncf.xml", partial(_quantize_by_peer, peers.quantize_with_nncf), ONNX, ("nncf", "openvino")
-)
-ULTRALYTICS = Step("float_openvino_model/model.xml", _for_ultralytics, ONNX, ("openvino",))
-ULTRALYTICS_INT8 = Step("int8_openvino_model/model.xml", _for_ultralytics, NNCF, ("openvino",))
-STOCK = Step("stock.so", _compile_stock, ONNX, ("apache-tvm",), by_target=True)
-QUANTIZED = Step("quantized.json", _quantize, ONNX, _OURS)
-FP32 = Step("fp32.so", _build, ONNX, _OURS, by_target=True)
-INT8 = Step("int8.so", _build, QUANTIZED, _OURS, by_target=True)
-INT8_PIXELS = Step("pixels.so", partial(_build, pixels=True), QUANTIZED, _OURS, by_target=True)

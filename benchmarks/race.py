@@ -1,127 +1,159 @@
 """One race: every engine on one workload, checked first, then timed in alternating rounds."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+import pickle
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import numpy as np
+import onnx
 
-from benchmarks import peers, worker
-from benchmarks import prepare as files
-from benchmarks.prepare import Step, prepare
-from benchmarks.report import TOLERANCE, Result
-from benchmarks.workloads import PhotoToBoxes, Workload
+from benchmarks import steps, worker
+from benchmarks.engines import Engine
+from benchmarks.prepare import File
+from benchmarks.report import ALONE, TOLERANCE, Result
+from benchmarks.suites import Suite
+from benchmarks.worker import Feeds, Found, Process
+from benchmarks.workloads import ChangingShapes, FileToResults, Workload
 from d2py.agreement import difference
 from d2py.errors import Error
+from d2py.frontend import run_onnx
+from d2py.frontend.tidy import fed_inputs
+from d2py.utils.cores import usable_cores
 from d2py.vision import box_iou
 
 TURN = 0.1  # seconds that an engine is timed for in each round
-WARM_UP = 0.025  # seconds before that, since the engine before it has emptied the caches
-SLOW = 0.5  # an engine that takes more seconds a call gets two calls in all
+BUSY_TURN = 0.15  # long beside the slices in which the system shares out a busy core
+WARM_UP = 0.025  # seconds before a turn, since the engine before it has emptied the caches
+SLOW = 0.5  # an engine that takes more seconds an input gets two turns in all
+AVX2_ONLY = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+Runners = Sequence[tuple[Process, Result]]
 
 
-@dataclass(frozen=True)
-class Engine:
-    """One way to run a model: the file that it needs, and the function that opens that file."""
-
-    name: str
-    precision: str
-    step: Step
-    opener: Callable[..., worker.Call]
-
-
-_open_bf16 = partial(worker.open_openvino, precision="bf16")
-TENSOR_ENGINES = [
-    Engine("pytorch-fp32", "fp32", files.TORCHSCRIPT, worker.open_pytorch),
-    Engine("onnxruntime-fp32", "fp32", files.ONNX, worker.open_onnxruntime),
-    Engine("onnxruntime-int8", "int8", files.QDQ, worker.open_onnxruntime),
-    Engine("openvino-fp32", "fp32", files.ONNX, worker.open_openvino),
-    Engine("openvino-bf16", "bf16", files.ONNX, _open_bf16),
-    Engine("openvino-int8", "int8", files.NNCF, worker.open_openvino),
-    Engine("openvino-int8-bf16", "int8", files.NNCF, _open_bf16),
-    Engine("tvm-stock", "fp32", files.STOCK, worker.open_stock),
-    Engine("d2py-fp32", "fp32", files.FP32, worker.open_d2py),
-    Engine("d2py-int8", "int8", files.INT8, worker.open_d2py),
-]
-PHOTO_ENGINES = [
-    Engine("ultralytics-openvino-float", "float", files.ULTRALYTICS, worker.open_ultralytics),
-    Engine("ultralytics-openvino-int8", "int8", files.ULTRALYTICS_INT8, worker.open_ultralytics),
-    Engine("d2py-int8", "int8", files.INT8_PIXELS, worker.open_detector),
-]
+def files_for(work: Workload, engines: Sequence[Engine], suite: Suite) -> list[File]:
+    """What can be made ahead of the race, since making it is not timed."""
+    files = [File.of(steps.EXPECTED if isinstance(work, FileToResults) else steps.ONNX, work)]
+    if isinstance(work, ChangingShapes):
+        files.append(File.of(steps.ONNX, work.at_new_shape))
+    if not suite.from_onnx:
+        files += [_file(engine, work, suite) for engine in engines]
+    return files
 
 
-def engines_for(work: Workload) -> list[Engine]:
-    """The engines that can run this workload."""
-    if isinstance(work, PhotoToBoxes):
-        return PHOTO_ENGINES
-    return [e for e in TENSOR_ENGINES if work.has_torch or e.step != files.TORCHSCRIPT]
-
-
-def race(
-    work: Workload, engines: Sequence[Engine], threads: int, rounds: int, target: str | None
-) -> list[Result]:
+def race(work: Workload, engines: Sequence[Engine], suite: Suite, threads: int) -> list[Result]:
     """Each engine's figures, or why it has none."""
-    source = prepare(files.ONNX, work, None).path
-    if isinstance(work, PhotoToBoxes):
-        reference = partial(worker.open_detector, load=peers.onnxruntime_model)
-    else:
-        reference = partial(worker.open_reference)
-    inputs = work.inputs(source)
-    with worker.Process() as process:
-        expected, _ = process.call(worker.start, reference, source, 1, inputs)
-
-    results = [Result(work.name, threads, engine.name, engine.precision) for engine in engines]
-    with contextlib.ExitStack() as stack:
+    feeds, expected = _question(work)
+    cores, variables = usable_cores()[:threads], AVX2_ONLY if suite.avx2 else {}
+    entries = [(e, Result(work.name, threads, e.name, e.precision), cores) for e in engines]
+    if suite.busy:  # ours again, with one thread on a free core
+        for e in (engine for engine in engines if engine.name.startswith("d2py")):
+            entries.append((e, Result(work.name, threads, e.name + ALONE, e.precision), cores[:1]))
+    made = {steps.ONNX.file: (0.0, 0.0)}
+    with ExitStack() as stack:
         runners = []
-        for engine, result in zip(engines, results, strict=True):
+        for engine, result, own in entries:
             with _failure_noted_in(result):
-                file = prepare(engine.step, work, target)
-                process = stack.enter_context(worker.Process(threads))
-                outputs, loading = process.call(
-                    worker.start, engine.opener, file.path, threads, inputs
-                )
-                result.build_seconds = round(file.seconds + loading, 2)
-                if isinstance(work, PhotoToBoxes):
-                    error = box_error(outputs, expected)
-                else:
-                    error = tensor_error(outputs, expected, engine.precision)
-                result.error = float(f"{error:.2g}")
-                if engine.precision == "fp32" and result.error > TOLERANCE["fp32"]:
-                    raise Error(f"its output is wrong, with a relative error of {result.error}")
+                file = _file(engine, work, suite)
+                if suite.from_onnx and engine.step.file not in made:
+                    made[engine.step.file] = file.time_to_make()
+                path = file.ready()
+                process = stack.enter_context(Process(own, variables))
+                outputs, seconds = process.call(worker.start, engine.opener, path, len(own), feeds)
+                result.error = _checked(outputs, expected, engine.precision)
+                result.start_seconds = round(seconds, 3)
+                if suite.from_onnx:
+                    making, imports = made[engine.step.file]
+                    result.onnx_seconds = round(making + seconds, 3)
+                    result.import_seconds = round(imports, 3)
                 runners.append((process, result))
-        _take_turns(runners, rounds)
-    return results
+        with worker.busy_core(cores[-1]) if suite.busy else nullcontext():
+            _take_turns(runners, suite, getattr(work, "frames", len(feeds)))
+        if isinstance(work, ChangingShapes):
+            _meet_new_shape(work.at_new_shape, runners, engines, suite)
+    return [result for _, result, _ in entries]
 
 
-def _take_turns(runners: Sequence[tuple[worker.Process, Result]], rounds: int) -> None:
+def _file(engine: Engine, work: Workload, suite: Suite) -> File:
+    return File.of(engine.step, work, "avx2" if suite.avx2 else None)
+
+
+def _question(work: Workload) -> tuple[Feeds, list]:
+    """The inputs, and the outputs that a reference gives for them in fp32."""
+    if isinstance(work, FileToResults):
+        path = File.of(steps.EXPECTED, work).ready()
+        return [[path.with_name(work.source)]], pickle.loads(path.read_bytes())
+    source = File.of(steps.ONNX, work).ready()
+    model, feeds = onnx.load(source), work.feeds(source)
+    names = [value.name for value in fed_inputs(model.graph)]
+    each = (run_onnx(model, dict(zip(names, inputs, strict=True))) for inputs in feeds)
+    return feeds, [output for outputs in each for output in outputs]
+
+
+def _take_turns(runners: Runners, suite: Suite, inputs: int) -> None:
+    """Fills in each runner's time for one of a pass's `inputs`, and its memory."""
     times: list[list[list[float]]] = [[] for _ in runners]
     order = list(zip(runners, times))
-    for _ in range(rounds):
+    for _ in range(suite.rounds):
         for (process, result), turns in order:
-            slow = bool(turns) and min(map(min, turns)) > SLOW
-            if not result.failure and not (slow and len(turns) > 1):
+            fastest = min(map(min, turns), default=np.inf)
+            if not result.failure and not (len(turns) > 1 and fastest / inputs > SLOW):
                 with _failure_noted_in(result):
-                    # The checked call has warmed up the first turn.
-                    warm_up = WARM_UP if turns and not slow else 0
-                    turns.append(process.call(worker.take_turn, warm_up, TURN))
+                    warm_up = WARM_UP if fastest < TURN else 0  # the checked call warms the first
+                    seconds = BUSY_TURN if suite.busy else TURN
+                    turns.append(process.call(worker.take_turn, warm_up, seconds))
         order.reverse()  # so that no engine always follows the same one
     for (process, result), turns in zip(runners, times):
         if not result.failure:
-            medians = [1e3 * np.median(turn) for turn in turns]
-            quartiles = np.percentile(medians, [25, 50, 75]).round(4).tolist()
-            result.low_ms, result.median_ms, result.high_ms = quartiles
+            # A median would hide the stalls that a busy core causes.
+            average: Any = np.mean if suite.busy else np.median
+            figures = [1e3 * average(turn) / inputs for turn in turns]
+            result.low_ms, result.high_ms = np.percentile(figures, [25, 75]).round(4).tolist()
+            result.ms = round(float(average(figures)), 4)
             result.calls = sum(map(len, turns))
             result.peak_mb = round(process.call(worker.peak_megabytes), 1)
 
 
-@contextlib.contextmanager
+def _meet_new_shape(
+    work: Workload, runners: Runners, engines: Sequence[Engine], suite: Suite
+) -> None:
+    """A peer is just called. d2py has to build first, which is timed without its imports."""
+    feeds, expected = _question(work)
+    for process, result in runners:
+        engine = next(engine for engine in engines if result.engine.startswith(engine.name))
+        with _failure_noted_in(result):
+            if result.ours:
+                file = _file(engine, work, suite)
+                making, imports = file.time_to_make()
+                arguments = engine.opener, file.path, result.threads, feeds
+                outputs, seconds = process.call(worker.start, *arguments)
+                seconds += making - imports
+            else:
+                outputs, seconds = process.call(worker.call_once, feeds)
+            result.error = max(result.error, _checked(outputs, expected, result.precision))
+            result.shape_seconds = round(seconds, 4)
+
+
+@contextmanager
 def _failure_noted_in(result: Result) -> Iterator[None]:
     """One engine's failure is a line of the report, and the others go on."""
     try:
         yield
     except Exception as error:
         result.failure = f"{type(error).__name__}: {' '.join(str(error).split())}"[:300]
+
+
+def _checked(outputs: list, expected: list, precision: str) -> float:
+    if isinstance(expected[0], Found):
+        error = found_error(outputs, expected)
+    else:
+        error = tensor_error(outputs, expected, precision)
+    if precision == "fp32" and error > TOLERANCE["fp32"]:
+        raise Error(f"its output is wrong, with a relative error of {error:.2g}")
+    return float(f"{error:.2g}")
 
 
 def tensor_error(
@@ -137,8 +169,23 @@ def tensor_error(
     return float(10 ** (-snr / 20))
 
 
-def box_error(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """One less the overlap of the worst matched box that the reference is sure of."""
-    (boxes, _, classes), (right_boxes, right_scores, right_classes) = outputs, expected
-    overlaps = np.where(right_classes[:, None] == classes, box_iou(right_boxes[:, None], boxes), 0)
-    return float(1 - overlaps[right_scores > 0.5].max(axis=1, initial=0).min())
+def found_error(frames: Sequence[Found], expected: Sequence[Found]) -> float:
+    """One less the mean overlap with what the reference is sure of: its boxes, or else its masks
+    if those agree less. An object that was missed counts as no overlap."""
+    if len(frames) != len(expected):
+        raise Error(f"it gave results for {len(frames)} of {len(expected)} frames")
+    overlaps = []
+    for found, right in zip(frames, expected):
+        for row in np.flatnonzero(right.scores > 0.5):
+            same = found.classes == right.classes[row]
+            boxes = np.where(same, box_iou(right.boxes[row], found.boxes), 0)
+            box = mask = boxes.max(initial=0)
+            if box and right.masks is not None:
+                if found.masks is None:
+                    raise Error("it gave no masks")
+                first, second = found.masks[boxes.argmax()], right.masks[row]
+                mask = ((first & second).sum() + 1) / ((first | second).sum() + 1)
+            overlaps.append((box, mask))
+    if not overlaps:
+        raise Error("the reference is sure of nothing, so there is nothing to check")
+    return float(1 - np.mean(overlaps, axis=0).min())

@@ -1,21 +1,30 @@
-"""What is timed: each model's source, and the samples that calibrate and feed it."""
+"""What is timed: each model's source, and the samples that calibrate and feed it.
+
+Processes whose imports are timed read this file, so it imports PyTorch only where it exports.
+"""
 
 import glob
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from shutil import copyfile
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
+import cv2
 import numpy as np
 
-from d2py.book import models
 from d2py.book.assets import PHOTOS, asset, imagenet_sample, photo
-from d2py.data import InputSpec, read_photo
+from d2py.data import InputSpec, photo_files
 from d2py.errors import InputError
 
 Samples = Sequence[Mapping[str, np.ndarray]]
+Size = tuple[int, int]
 CALIBRATION_PHOTOS = 100
+
+
+def calibration_folder() -> Path:
+    """The photos that trained detectors are calibrated on."""
+    return asset("coco128_yolo") / "images/train2017"
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Workload:
     """A model at one input size."""
 
     name: str
+    transformer: bool = field(default=False, kw_only=True)
     has_torch: ClassVar[bool] = False
 
     def export(self, path: Path) -> None:
@@ -33,14 +43,19 @@ class Workload:
         """Inputs for the quantizers to calibrate on."""
         raise NotImplementedError
 
-    def inputs(self, onnx_file: Path) -> list[np.ndarray]:
-        """The input that is checked and timed."""
-        return list(self.samples(onnx_file)[0].values())
+    def feeds(self, onnx_file: Path) -> list[list[np.ndarray]]:
+        """The inputs of each call that is checked and timed."""
+        return [list(self.samples(onnx_file)[0].values())]
+
+    @property
+    def shape_sets(self) -> list[Any]:
+        """The `shapes` of each module that d2py builds."""
+        return [None]
 
     @property
     def files(self) -> list[Path]:
-        """The files that the export is made from."""
-        return [Path(models.__file__)]
+        """The user's files that the export is made from."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -48,69 +63,128 @@ class Yolo(Workload):
     """One of Ultralytics' architectures, as Ultralytics exports it."""
 
     architecture: str
-    size: tuple[int, int]
-    trained: bool = False
-    has_torch = True
+    size: Size
+    trained: bool | Literal["detector"] = False
+    has_torch: ClassVar[bool] = True
 
     @property
     def spec(self) -> InputSpec:
         """The model's input."""
         return InputSpec("images", *self.size)
 
-    def export(self, path: Path) -> None:
-        copyfile(
-            models.yolo_file(self.architecture, self.trained, self.size, path.suffix[1:]), path
-        )
+    def export(self, path: Path, **options: Any) -> None:
+        from d2py.book.models import yolo_file
+
+        kind = path.suffix[1:]
+        copyfile(yolo_file(self.architecture, self.trained, self.size, kind, **options), path)
 
     def samples(self, onnx_file: Path) -> Samples:
         if self.trained:
-            return self.spec.batches(asset("coco128_yolo") / "images/train2017", CALIBRATION_PHOTOS)
+            return self.spec.batches(calibration_folder(), CALIBRATION_PHOTOS)
         return self.spec.batches(map(photo, PHOTOS))
 
-    def inputs(self, onnx_file: Path) -> list[np.ndarray]:
-        return [self.spec.preprocess(photo("bus"))]
+    def feeds(self, onnx_file: Path) -> list[list[np.ndarray]]:
+        return [[self.spec.preprocess(photo("bus"))]]
 
 
 @dataclass(frozen=True)
-class PhotoToBoxes(Workload):
-    """A detector with its pre- and post-processing, from a decoded photo of 810x1080 pixels."""
+class ChangingShapes(Yolo):
+    """A YOLO exported with open sizes. Calls take `size` and `others` in turn, and then `new`."""
+
+    others: tuple[Size, ...] = ()
+    new: Size = (480, 640)
+    has_torch = False
+
+    @property
+    def at_new_shape(self) -> "ChangingShapes":
+        """The same export, for the shape that nobody has prepared for."""
+        return replace(self, name=f"{self.name}-new", size=self.new, others=())
+
+    @property
+    def shape_sets(self) -> list[Any]:
+        return [{"images": (1, 3, *size)} for size in (self.size, *self.others)]
+
+    def export(self, path: Path, **options: Any) -> None:
+        Yolo.export(replace(self, size=(640, 640)), path, dynamic=True)
+
+    def feeds(self, onnx_file: Path) -> list[list[np.ndarray]]:
+        specs = (InputSpec("images", *size) for size in (self.size, *self.others))
+        return [[spec.preprocess(photo("bus"))] for spec in specs]
+
+
+@dataclass(frozen=True)
+class FileToResults(Workload):
+    """A detector with all that surrounds it: reading, decoding, pre- and post-processing."""
 
     detector: Yolo
+    source: Literal["photo.jpg", "folder", "video.mp4"]
+    frames: int
 
-    def inputs(self, onnx_file: Path) -> list[np.ndarray]:
-        return [read_photo(photo("bus"))]
+    @property
+    def has_masks(self) -> bool:
+        """Whether the detector finds masks too."""
+        return self.detector.architecture.endswith("-seg")
+
+    def export(self, path: Path) -> None:
+        """Write the photo, the folder of photos or the video."""
+        if self.source == "photo.jpg":
+            copyfile(photo("bus"), path)
+        elif self.source == "folder":
+            path.mkdir()
+            for file in photo_files(asset("coco128_yolo") / "images/val2017")[: self.frames]:
+                copyfile(file, path / file.name)
+        else:
+            scene: Any = cv2.imread(str(photo("zidane")))
+            scene = cv2.resize(scene, (1280 + 4 * self.frames, 720 + 2 * self.frames))
+            video = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 30, (1280, 720))
+            for index in range(self.frames):  # the camera pans
+                video.write(scene[2 * index :, 4 * index :][:720, :1280].copy())
+            video.release()
 
 
 @dataclass(frozen=True)
 class Network(Workload):
-    """One of timm's classifiers, or "unet"."""
+    """One of timm's classifiers, or "unet". `options` go to timm, and `scaling` to the spec."""
 
     architecture: str
-    size: tuple[int, int] = (224, 224)
+    size: Size = (224, 224)
     trained: bool = False
     batch: int = 1
+    options: Mapping[str, Any] = field(default_factory=dict)
+    scaling: Mapping[str, Any] = field(default_factory=dict)
     has_torch = True
+
+    @property
+    def spec(self) -> InputSpec:
+        """The trained model's input."""
+        return replace(InputSpec.imagenet("images", *self.size), **self.scaling)
 
     def export(self, path: Path) -> None:
         import onnxslim
         import torch
 
+        from d2py.book import models
+
         if self.architecture == "unet":
+            torch.manual_seed(0)
             net = models.settle(_unet(), models.photo_batch(*self.size))
         else:
-            net = models.classifier(self.architecture, self.trained)
+            net = models.classifier(self.architecture, self.trained, **self.options)
         example = torch.zeros(self.batch, 3, *self.size)
-        if path.suffix == ".torchscript":
-            torch.jit.trace(net, example, check_trace=False).save(path)
-        else:
-            torch.onnx.export(net, example, path, input_names=["images"], dynamo=False)
-            onnxslim.slim(str(path), str(path))
+        with models.quiet():
+            if path.suffix == ".torchscript":
+                torch.jit.trace(net, example, check_trace=False).save(path)
+            else:
+                torch.onnx.export(net, example, path, input_names=["images"], dynamo=False)
+                onnxslim.slim(str(path), str(path))
 
     def samples(self, onnx_file: Path) -> Samples:
         if self.trained:
             photos = [path for path, _ in imagenet_sample()][::5][:CALIBRATION_PHOTOS]
-            return InputSpec.imagenet("images", *self.size).batches(photos)
-        images = models.photo_batch(*self.size)
+            return self.spec.batches(photos)
+        from d2py.book.models import photo_batch
+
+        images = photo_batch(*self.size)
         picks = np.arange(len(images))[:, None] + np.arange(self.batch)
         return [{"images": images.take(pick, axis=0, mode="wrap")} for pick in picks]
 
@@ -190,26 +264,3 @@ def _unet() -> Any:
             return self.merge(torch.cat([x, self.detour(x)], 1))
 
     return nn.Sequential(block(3, 16), Level(16, depth=4), nn.Conv2d(16, 2, 1))
-
-
-_YOLO11N = Yolo("yolo11n", "yolo11n", (640, 640), trained=True)
-SUITES: dict[str, list[Workload]] = {
-    "book": [
-        _YOLO11N,
-        Yolo("yolov5n", "yolov5n-relu", (384, 640)),
-        Network("mobilenetv3", "mobilenetv3_small_100.lamb_in1k", trained=True),
-        Network("resnet18", "resnet18.a1_in1k", trained=True),
-        OnnxAsset("nanotrack-head", Path("nanotrack_head.onnx")),
-        PhotoToBoxes("photo-to-boxes", _YOLO11N),
-    ],
-    "others": [
-        Yolo("yolov8s-416", "yolov8s", (416, 416)),
-        Yolo("yolo11n-seg-352x480", "yolo11n-seg", (352, 480)),
-        Yolo("yolo11n-1280", "yolo11n", (1280, 1280)),
-        Network("efficientnet-b0", "efficientnet_b0"),
-        Network("regnety-800mf", "regnety_008"),
-        Network("unet-256", "unet", (256, 256)),
-        Network("mobilenetv2-199x257", "mobilenetv2_100", (199, 257)),
-        Network("resnet18-batch8", "resnet18", batch=8),
-    ],
-}

@@ -189,6 +189,13 @@ _ASSETS = [
         "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
     ),
     HubFile(
+        "efficientnet_b0.ra_in1k.safetensors",
+        "https://huggingface.co/timm/efficientnet_b0.ra_in1k/resolve/"
+        "1b5383e5f79cc0f7fc067e372f8f26a5fa73f26a/model.safetensors",
+        "Apache-2.0, timm; trained on ImageNet",
+        "d569899762ea9b1384ee07f4af64805cf8caa1c55f9253ebb1080dc40e87a2cd",
+    ),
+    HubFile(
         "vit_tiny_patch16_224.augreg_in21k_ft_in1k.safetensors",
         "https://huggingface.co/timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k/resolve/"
         "7d3afdd0cf93ad84d986eb2d6bcc5812ebd0b106/model.safetensors",

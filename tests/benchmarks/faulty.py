@@ -3,9 +3,9 @@
 import os
 
 
-def open_wrong(path, threads, x):
-    return lambda: (x[:, :3],)
+def open_wrong(path, threads):
+    return lambda x: (x[:, :3],)
 
 
-def open_crashing(path, threads, x):
+def open_crashing(path, threads):
     os._exit(1)
