@@ -192,14 +192,14 @@ def _transform_back(
     epilogue = epilogue.holding(k, channel, min(lanes, product.work.channels))
     with k.loop(tirx.min(down.outputs, rows - top), "r") as r:
         line = [k.load(lines, [r, c, 0], lanes) for c in range(across.products)]
-        results = k.registers(across.outputs, sums.dtype, lanes, "results")
-        for c, value in enumerate(_times(k, across.results, line)):
-            k.set(results, c, value >> like(value, 2) if sums.is_integer else value)
-        with (
-            k.loop(across.outputs, "c", epilogue.loop_kind) as c,
-            k.when(left + c < columns if columns % across.outputs else tirx.const(True)),
-        ):
-            epilogue.store(k, [i, top + r, left + c, channel], product.trimmed(results[c]))
+        results = _times(k, across.results, line)
+        if sums.is_integer:
+            results = [result >> like(result, 2) for result in results]
+        lefts = [left + c for c in range(across.outputs)]
+        if columns % across.outputs:  # outputs past the edge go to the last column, before its own
+            lefts = [tirx.min(x, columns - 1) for x in lefts]
+        indices = [[i, top + r, x, channel] for x in reversed(lefts)]
+        epilogue.store_all(k, indices, [product.trimmed(result) for result in reversed(results)])
 
 
 def _times(k: Kernel, matrix: np.ndarray, vectors: Sequence[Expr]) -> list[Expr]:
