@@ -1,4 +1,4 @@
-"""Transposed convolutions as plain ones. Taught in :doc:`/doc/kernels/network`.
+"""Transposed convolutions as plain ones.
 
 With stride s, the outputs fall into s x s interleaved grids, the phases. Each phase is a plain
 convolution with every s-th tap of the weights.

@@ -1,7 +1,7 @@
 """One network at several input shapes, with one set of scales and weights.
 
 Only the first shape is calibrated. Each of its layers and 8-bit tensors has a twin in the others,
-which takes over what was decided for it. Taught in :doc:`/doc/quantization/index`.
+which takes over what was decided for it. Taught in :doc:`/doc/deploy/variants`.
 """
 
 from collections import Counter
