@@ -36,9 +36,9 @@ COMPARED_ROWS = 1000  # about so many positions of an inner layer give its noise
 
 
 @overload
-def quantize(mod: tvm.IRModule, dataset: Dataset = None, **options: Any) -> tvm.IRModule: ...
-@overload
 def quantize(mod: Several, dataset: Dataset = None, **options: Any) -> list[tvm.IRModule]: ...
+@overload
+def quantize(mod: tvm.IRModule, dataset: Dataset = None, **options: Any) -> tvm.IRModule: ...
 def quantize(mod: tvm.IRModule | Several, dataset: Dataset = None, **options: Any) -> Any:
     """A copy of `mod` whose convolutions and dense layers compute with 8-bit integers.
 

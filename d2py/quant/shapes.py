@@ -90,7 +90,7 @@ def _places(plan: Plan) -> dict[Hashable, relax.Var]:
 def _parameters(plan: Plan, layer: relax.Var) -> list:
     """What defines a layer, but for its padding, which may follow the input's size."""
     call = plan.flow.value(layer)
-    found = [plan.op(layer), plan.layers[layer]]
+    found: list = [plan.op(layer), plan.layers[layer]]
     if plan.op(layer) != "matmul":
         found += [ints(call.attrs.strides), ints(call.attrs.dilation), int(call.attrs.groups)]
     if is_constant(call.args[1]):
