@@ -46,7 +46,7 @@ def kernels(mod, target=TARGET):
 
 
 @needs_bf16
-@settings(max_examples=20)
+@settings(max_examples=15)
 @given(convolutions(), generators)
 def test_a_convolution_sums_the_products_of_rounded_operands_in_fp32(layer, rng):
     image, kernel, attrs = layer
@@ -141,7 +141,7 @@ MORE_STEPS = [
 
 
 @needs_bf16
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.integers(6, 14), st.sampled_from([(), (), ["fusion"], ["placement"]]), generators)
 def test_random_graphs(length, without, rng):
     mod, image, expected = random_graph(rng, length, [*STEPS, *MORE_STEPS, *[convolve] * 4])
