@@ -56,7 +56,7 @@ _NEEDS = {
 }
 #: Every choice that a user might weigh: the suites that show it, and its pairings.
 _CHOICES = {
-    "Speed": (MODELS, SPEED),
+    "Speed at each precision": (MODELS, SPEED),
     "Speed with no sample photos": (MODELS, {"": UNCALIBRATED}),
     "Speed with default settings": (MODELS, {"": DEFAULTS}),
     "File to results": (("files",), SPEED),

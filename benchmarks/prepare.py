@@ -58,7 +58,7 @@ class File:
     @property
     def key(self) -> str:
         """Changes with all that the file depends on."""
-        code = [peers, type(self.work), getattr(self.step.make, "func", self.step.make)]
+        code: list[Any] = [peers, type(self.work), getattr(self.step.make, "func", self.step.make)]
         recipe = [repr(self.work), *map(_source, code), *map(_version, self.step.tools)]
         sources = [self.source.key] if self.source else map(Path.read_bytes, self.work.files)
         return _digest([*recipe, *sources])

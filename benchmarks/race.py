@@ -99,10 +99,10 @@ def _take_turns(runners: Runners, suite: Suite, inputs: int) -> None:
     order = list(zip(runners, times))
     for _ in range(suite.rounds):
         for (process, result), turns in order:
-            fastest = min(map(min, turns), default=np.inf)
+            fastest = min(map(min, turns), default=0)
             if not result.failure and not (len(turns) > 1 and fastest / inputs > SLOW):
                 with _failure_noted_in(result):
-                    warm_up = WARM_UP if fastest < TURN else 0  # the checked call warms the first
+                    warm_up = WARM_UP if fastest < TURN else 0  # a long pass warms itself
                     seconds = BUSY_TURN if suite.busy else TURN
                     turns.append(process.call(worker.take_turn, warm_up, seconds))
         order.reverse()  # so that no engine always follows the same one

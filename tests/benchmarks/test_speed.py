@@ -173,7 +173,7 @@ def part(name, report, folder):
     [
         ("book", {}, []),
         ("book", {"ms": 9}, ["Speed with default settings"]),
-        ("others", {"ms": 13}, ["Speed", "Speed with default settings"]),
+        ("others", {"ms": 13}, ["Speed at each precision", "Speed with default settings"]),
         ("book", {"peak_mb": 13}, ["Peak memory"]),
         ("transformers", {"start_seconds": 13}, ["First result from a saved file"]),
         ("first-result", {"onnx_seconds": 13}, ["First result from an ONNX file"]),
