@@ -65,7 +65,7 @@ def seven_bit_convolution(x, zero, w, padding=1):
     threads,
     generators,
 )
-@example((2, 130, 7, 9), 120, (1, 1, 1, 1), 2, np.random.default_rng(0))  # shares out the weights
+@example((2, 130, 7, 9), 300, (1, 1, 1, 1), 2, np.random.default_rng(0))  # shares out the weights
 def test_winograd_on_seven_bits_is_exact(target, image, channels, padding, threads, rng):
     x, zero = (
         random_bytes(rng, image, "uint8"),

@@ -34,7 +34,8 @@ WEIGHT_TRANSFORM = np.array([[1, 1, 1], [1, -1, 1], [1, 0, 0], [0, 0, 1]], "int8
 LEAST_DEPTH = 16  # with fewer input channels, the transforms outweigh the saving
 MOST_DEPTH = 4096  # with more, a tile's lines would be too large for a thread's stack
 SCRATCH = 16 << 10  # bytes of lines that a task aims at
-FEW_WEIGHTS = 128 << 10  # so many stay in every core's cache
+FEW_WEIGHTS = 320 << 10  # so many stay in every core's cache, once transformed
+MOST_REPEATS = 8  # so many tasks may each transform the same rows, sooner than ask another core
 
 
 def suits(call: relax.Call) -> bool:
@@ -72,7 +73,7 @@ def convolution(
     """Pixels over `TOP` count as `TOP`. `zero` is what stands for 0 in each channel.
 
     A task transforms a stretch of four rows into its core's cache, and multiplies it there.
-    Only if the threads share out the weights is the image transformed beforehand, for all of them.
+    Only if many tasks would transform the same rows is that done beforehand, for all of them.
     """
     image, epilogue = image.permute(CHANNELS_LAST), epilogue.permute(CHANNELS_LAST)
     (n, rows, columns, channels), depth = epilogue.shape, image.shape[-1]
@@ -81,10 +82,11 @@ def convolution(
     tile = tiling.best_tile(work, k.isa, k.threads)
     across, blocks = tiles(columns, tile.columns), tiles(channels, tile.vectors * k.isa.lanes)
     by_weights = weights.size > max(image.size, FEW_WEIGHTS)
+    is_shared = by_weights and blocks > MOST_REPEATS
     parts = blocks if by_weights or n * pairs * across < k.threads else 1  # of the channels
     most = min(n * pairs * across * parts // (3 * k.threads), SCRATCH // (4 * depth * tile.columns))
     run = tiles(across, tiles(across, max(most, 1)))
-    span = columns if by_weights else min(run * tile.columns, columns)
+    span = columns if is_shared else min(run * tile.columns, columns)
     shape = 4, span + 3, depth  # a last word may reach beyond its pixel
 
     def transform(i: Index, pair: Index, start: Index, lines: View) -> None:
@@ -95,7 +97,7 @@ def convolution(
         offset = k.address(shared, [i, pair, 0, 0, 0])
         return View(shared.storage, shape, shared.strides[2:], offset)
 
-    if by_weights:
+    if is_shared:
         shared = View.allocate((n, pairs, *shape), "uint8", range(5))
         with k.tasks([n, pairs], shared.size / k.isa.lanes) as (i, pair):
             transform(i, pair, 0, shared_lines(i, pair))
@@ -103,7 +105,7 @@ def convolution(
     extents = [parts, n, pairs, tiles(across, run)]
     with k.tasks(extents, tiling.cycles(tile, work, k.isa, 1)) as (part, i, pair, chunk):
         top = k.let(tile_start(pair, 2, rows))
-        if by_weights:
+        if is_shared:
             start, lines = 0, shared_lines(i, pair)
         else:
             start, lines = k.let(tile_start(chunk, span, columns)), k.scratch(shape, "uint8")
