@@ -1,5 +1,6 @@
 """The `d2py` command. Taught in :doc:`/doc/deploy/your-model`."""
 
+import io
 import os
 import re
 import sys
@@ -24,6 +25,8 @@ _OPTIONS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status. Results go to stdout, the rest to stderr."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # its encoding may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = parse(arguments)
         with warnings.catch_warnings():

@@ -14,7 +14,7 @@ from d2py.agreement import difference
 from d2py.data import Dataset
 from d2py.errors import Error, UnsupportedError
 from d2py.runtime import Model, Signature, TensorSpec
-from d2py.taps import Feeds, choice_taps, run_module, run_source
+from d2py.taps import Feeds, Tap, choice_taps, run_module, run_source
 from d2py.vision import Detector, evaluate
 from d2py.vision.scores import aligned
 
@@ -53,7 +53,8 @@ def _side_by_side(
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Our values and the source's: for each layer that the model chooses from, and each output."""
     ours, theirs = zip(*feeds, strict=True)
-    taps, inner = choice_taps(mod, source), [{}] * len(feeds)
+    taps = choice_taps(mod, source)
+    inner: list[dict[Tap, np.ndarray]] = [{}] * len(feeds)
     if taps:
         runs = run_module(mod, taps, ours, target=model.target, precision=precision)
         inner = [values for values, _ in runs]

@@ -1,7 +1,9 @@
 """compile, val and predict in a row, on a detector that finds the bright square in a photo."""
 
+import io
 import json
 import shlex
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import cv2
@@ -99,11 +101,14 @@ def test_three_commands_need_nothing_but_the_export_and_the_data(flags, capfd):
     assert summary == "images/val/1.png: 1 green\nclip.mp4: 3 red, over 3 frames\n"
 
 
-def test_a_shape_given_twice_means_both_and_every_target_is_checked(capfd):
+def test_several_shapes_and_targets_are_all_checked_even_without_a_train_split(capfd):
+    Path("data.yaml").write_text("val: images/val\n")
     best = d2py.cpu.instruction_set().name
     shapes = "--shape 1,3,64,64 --shape images=1,3,32,64 --shape 4,3,64,64 --shape 1,3,64,64"
     line = f"compile best.onnx -o best.so --int8 {shapes} --target generic --target {best}"
-    assert run(f"{line} --data data.yaml", capfd).out.count("signal to noise") == 6
+    report, said = run(f"{line} --data data.yaml", capfd)
+    assert report.count("signal to noise") == 6
+    assert "warning: Calibrating on the photos that are scored" in said
     detector = Detector.load("best.so")
     assert detector.spec_for((32, 64)).height == 32 and detector.model.target == best
     found = detector([photo(1, 2, 1, height=32)] + [photo(3, 0, 0)] * 4)
@@ -121,6 +126,9 @@ def test_options_describe_a_model_that_does_not_describe_itself(capfd):
     run(f"{start} named.so {stated} --names names.txt --int8", capfd)
     assert "1 röd" in run(f"predict named.so {image}", capfd).out
     assert "1 green\\x1b[2J" in run("predict named.so images/val/1.png", capfd).out
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        run(f"predict named.so {image}", capfd)
+    assert b"1 r\\xf6d" in terminal.buffer.getvalue()
     assert "nothing" in run(f"predict named.so {image} --bgr", capfd).out
     run(f"{start} from-yaml.so {stated} --data data.yaml", capfd)
     assert Detector.load("from-yaml.so").names == ("red", "green")
@@ -138,12 +146,6 @@ def test_options_describe_a_model_that_does_not_describe_itself(capfd):
         "val best.onnx --data data.yaml": "not compiled yet",
     }.items():
         assert cause in run(line, capfd, 1).err
-
-
-def test_without_a_train_split_it_says_that_it_calibrates_on_the_scored_photos(capfd):
-    Path("data.yaml").write_text("val: images/val\n")
-    said = run("compile best.onnx -o best.so --int8 --data data.yaml", capfd).err
-    assert "warning: Calibrating on the photos that are scored" in said
 
 
 def test_wrong_labels_are_found_before_the_build(capfd):

@@ -180,6 +180,7 @@ def test_batches_of_several_photos():
         CARD.spec.batches([plain(0)], batch=0)
 
 
-def test_running_needs_no_compiler_or_framework():
-    program = "import sys, d2py.vision; print({'tvm', 'onnx', 'torch'} & set(sys.modules))"
+def test_running_and_scoring_need_no_compiler_or_framework():
+    heavy = {"tvm", "onnx", "torch", "scipy"}
+    program = f"import sys, d2py.vision; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -1,8 +1,6 @@
 """`evaluate` against Ultralytics' `val`, both on the same ONNX file in ONNX Runtime."""
 
 import json
-import subprocess
-import sys
 from dataclasses import replace
 
 import cv2
@@ -213,11 +211,3 @@ def test_keypoints_come_from_the_model_or_agree_with_it(tmp_path):
     (tmp_path / "data.yaml").write_text("val: images\nkpt_shape: [4, 3]")
     with pytest.raises(d2py.Error, match="4 keypoints, but the model finds 6"):
         evaluate(detector, tmp_path)
-
-
-def test_scoring_loads_no_framework():
-    program = (
-        "import sys; from d2py.vision import evaluate;"
-        "print({'torch', 'onnx', 'scipy', 'tvm.relax'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"
