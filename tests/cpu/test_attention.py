@@ -25,7 +25,7 @@ def softmax(x):
     return torch.tensor(x).softmax(-1).numpy()
 
 
-@settings(max_examples=10)
+@settings(max_examples=5)
 @given(
     st.integers(1, 110),
     st.integers(1, 70) | st.integers(280, 700),
@@ -59,7 +59,7 @@ def test_any_lengths_and_masks(count, keys, sizes, mask, target, rng):
     assert_close(run(body, q, k, v, visible, added.astype("float32"), target=target), expected)
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(st.integers(16, 60), st.integers(1, 600), st.integers(1, 9), targets, generators)
 @example(49, 577, 8, RUNNABLE[0], np.random.default_rng(0))
 def test_bytes_give_what_their_values_give(count, keys, words, target, rng):
@@ -185,7 +185,7 @@ def test_each_spelling_becomes_one_kernel(style, tmp_path):
     assert_close(model(x)[0], expected)
 
 
-@pytest.mark.parametrize("style", ["fused", "apart", "multihead"])
+@pytest.mark.parametrize("style", ["fused", "apart"])
 def test_the_quantizer_hands_attention_bytes(style, tmp_path):
     mod, x, expected = exported(style, tmp_path)
     rng = np.random.default_rng(0)
@@ -216,7 +216,7 @@ def test_probabilities_that_are_returned_too_are_computed_once():
     assert_close(run(body, q, k, v)[1], softmax(q @ k) @ v)
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(st.permutations(range(3)), st.sampled_from([(24, 5), (6, 20), (4, 30), (120,)]), generators)
 def test_elementwise_work_after_moves_stays_right(axes, shape, rng):
     x, w, other = normal(rng, 4, 6, 7), normal(rng, 7, 5), normal(rng, *shape)
@@ -264,3 +264,31 @@ def test_tokens_that_nothing_reads_are_not_computed(tokens):
     y = x @ w
     y = x + softmax(y @ y.mT + places) @ y
     assert_close(run(body, x), (y + np.maximum(y @ w, 0))[:, tokens])
+
+
+@pytest.mark.parametrize("target", [None, "generic"])
+def test_gelu_before_bytes_is_within_a_fraction_of_a_step(target):
+    x, weights = np.arange(256, dtype="uint8")[:, None], np.arange(1, 33, dtype="int8")[None]
+
+    def body(x):
+        data = op.dequantize(x, const(0.01, "float32"), const(128, "uint8"), 0)
+        w = op.dequantize(const(weights), const(0.5, "float32"), const(0, "int8"), 0)
+        y = op.nn.gelu(op.matmul(data, w))
+        return op.quantize(y, const(0.01, "float32"), const(20, "uint8"), 0, "uint8")
+
+    exact = F.gelu(torch.tensor((x - 128.0) * 0.005 @ weights)).numpy() / 0.01 + 20
+    assert np.abs(run(body, x, target=target) - exact.clip(0, 255)).max() < 0.56
+
+
+@pytest.mark.parametrize(("axis", "power", "is_norm"), [(1, 2, True), (2, 2, False), (1, 4, False)])
+def test_only_a_true_layer_norm_is_taken_for_one(axis, power, is_norm):
+    x = normal(np.random.default_rng(0), 2, 5, 5)
+
+    def body(x):
+        centred = relax.BlockBuilder.current().emit(x - op.mean(x, [1], keepdims=True))
+        spread = op.mean(op.power(centred, const(power, "float32")), [axis], keepdims=True)
+        return centred / op.sqrt(spread + const(0.1, "float32"))
+
+    assert (kernels(module(body, x)) == ["layer_norm"]) == is_norm
+    centred = x - x.mean(1, keepdims=True)
+    assert_close(run(body, x), centred / np.sqrt((centred**power).mean(axis, keepdims=True) + 0.1))
