@@ -37,7 +37,8 @@ def convolve_before_enlarging(call: relax.Call, rewriter: Rewriter) -> relax.Exp
     if axis != 1 or len(parts) < 2 or not all(shape_of(part)[1] for part, _ in parts):
         return None
     for index, (part, start) in enumerate(parts):
-        small, takes = part, []
+        small = part
+        takes: list[relax.Call] = []
         while is_selection(take := rewriter.value(small)) and take.attrs.axis % 4 >= 2:
             small, takes = take.args[0], [take, *takes]
         if math.prod(shape_of(part)) >= 2 * math.prod(shape_of(small)):

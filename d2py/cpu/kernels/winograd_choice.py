@@ -68,9 +68,11 @@ def _best_method(layer: Layer, isa: InstructionSet) -> Method | None:
     for taps, stride in zip(layer.window.size, layer.window.strides, strict=True):
         known = filter(None, (algorithm(outputs, taps, stride) for outputs in (2, 3, 4)))
         axes.append([each for each in known if each.is_whole or not layer.is_narrow])
-    methods = [m for pair in itertools.product(*axes) for m in _methods(layer, *pair, isa)]
+    pairs = itertools.product(*axes)
+    methods = [method for down, across in pairs for method in _methods(layer, down, across, isa)]
     steps = tiles(math.prod(layer.window.size) * layer.depth, 2 if layer.is_narrow else 1)
-    work = tiling.Work(*layer.extent, layer.channels, steps, layer.images * layer.groups, 1)
+    rows, columns = layer.extent
+    work = tiling.Work(rows, columns, layer.channels, steps, layer.images * layer.groups, 1)
     plain = tiling.cycles(tiling.best_tile(work, isa, 1), work, isa, 1)
     plain += layer.groups * steps * layer.channels * WORD / MEMORY_SPEED
     faster = [method for method in methods if method.cycles < plain]
