@@ -11,7 +11,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 # By the number of products; infinity is always one more point. Points near 1, in reciprocal pairs,
-# round half as badly as the usual 0, ±1, ±2. Each further point would double the error.
+# round half as badly as the usual 0, ±1, ±2. Further points would lose more digits.
 POINTS = {
     3: (0, 1),
     4: (0, 1, -1),

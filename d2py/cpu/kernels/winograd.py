@@ -112,7 +112,8 @@ def _transformed(weights: View, groups: int, method: Method, dtype: str) -> View
     transform *= 4 if dtype == "int16" else 1
     taps = np.broadcast_to(weights.array(), weights.shape)
     taps = taps.reshape(groups, channels // groups, depth, -1).transpose(0, 3, 2, 1)
-    taps = transform @ taps.reshape(groups, transform.shape[1], -1)
+    taps = taps.astype("float64", order="C").reshape(groups, transform.shape[1], -1)
+    taps = np.einsum("pt,gtn->gpn", transform, taps)  # `@` would leave BLAS's threads spinning
     shape = groups, down.matrices, across.matrices, 1, 1, 1, 1, depth, -1
     return View.of(taps.astype(dtype).reshape(shape))
 
