@@ -149,9 +149,9 @@ def integer_mean(call: relax.Call, rewriter: Rewriter) -> relax.Expr | None:
     if count > LARGE_IMAGE:  # each thread first adds up the rows that lie in its own cache
         total = op.sum(total, [3], keepdims=True)
     total = op.sum(total, [2, 3], call.attrs.keepdims)
-    grid, shape = grid.compact(), along(1, len(shape_of(call)))
-    total = op.subtract(total, const(grid.zero_point.reshape(shape).astype("int32") * count))
-    return op.multiply(op.astype(total, "float32"), const(grid.scale.reshape(shape) / count))
+    grid, channel = grid.compact(), along(1, len(shape_of(call)))
+    total = op.subtract(total, const(grid.zero_point.reshape(channel).astype("int32") * count))
+    return op.multiply(op.astype(total, "float32"), const(grid.scale.reshape(channel) / count))
 
 
 RULES = (sink_dequantize, concat_integers, hoist_quantize, integer_layer, integer_mean)
