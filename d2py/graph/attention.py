@@ -100,7 +100,8 @@ def _without_nan(call: relax.Expr, graph: Graph) -> relax.Expr | None:
     """x, if `call` is `where(isnan(x), 0, x)`. PyTorch's exporters write that after a mask."""
     if op_name(call) != "where":
         return None
-    test, fill, x = graph.value(call.args[0]), *call.args[1:]
+    condition, fill, x = call.args
+    test = graph.value(condition)
     is_guard = op_name(test) == "isnan" and test.args[0].same_as(x) and scalar(fill) == 0
     return x if is_guard and shape_of(x) == shape_of(call) else None
 

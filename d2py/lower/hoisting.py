@@ -16,7 +16,7 @@ from d2py.graph.operators import Kind, is_elementwise, row_of
 from d2py.graph.rewrite import Rewriter
 from d2py.graph.sampling import permutation
 from d2py.lower.integer import is_widening
-from d2py.lower.moves import Shape, carried
+from d2py.lower.moves import carried
 from d2py.lower.rescaling import rescaled
 from d2py.lower.views import inverse
 
@@ -59,13 +59,14 @@ def _moved_back(y: relax.Expr, moves: list[relax.Call]) -> relax.Expr | None:
     """An operand for the moves' result, as one for their source. None if it would not broadcast."""
     if not isinstance(y.ty, relax.TensorType):  # a bound of `clip`
         return y
-    shape: Shape | None = shape_of(y)
+    shape = shape_of(y)
     array = array_of(y) if is_constant(y) else None
     for move in moves:
         after, before = shape_of(move), shape_of(move.args[0])
-        shape = carried(shape, after, before if op_name(move) == "reshape" else after)
-        if shape is None:
+        fitting = carried(shape, after, before if op_name(move) == "reshape" else after)
+        if fitting is None:
             return None
+        shape = fitting
         axes = inverse(permutation(move)) if op_name(move) == "permute_dims" else range(len(shape))
         if array is None:
             y = op.permute_dims(op.reshape(y, shape), list(axes))

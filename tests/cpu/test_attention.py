@@ -35,6 +35,7 @@ def softmax(x):
     generators,
 )
 @example(97, 601, (8, 20), "causal", RUNNABLE[0], np.random.default_rng(0))
+@example(20, 601, (8, 20), "bias", RUNNABLE[-1], np.random.default_rng(0))
 def test_any_lengths_and_masks(count, keys, sizes, mask, target, rng):
     q, k = 2 * normal(rng, 2, 3, count, sizes[0]), normal(rng, 2, 1, sizes[0], keys)
     v, visible = normal(rng, 2, 3, keys, sizes[1]), rng.random((2, 1, 1, keys)) < 0.7
@@ -218,6 +219,7 @@ def test_probabilities_that_are_returned_too_are_computed_once():
 
 @settings(max_examples=5)
 @given(st.permutations(range(3)), st.sampled_from([(24, 5), (6, 20), (4, 30), (120,)]), generators)
+@example([1, 2, 0], (30, 4), np.random.default_rng(0))
 def test_elementwise_work_after_moves_stays_right(axes, shape, rng):
     x, w, other = normal(rng, 4, 6, 7), normal(rng, 7, 5), normal(rng, *shape)
     gain, scale = normal(rng, shape[-1]), rng.uniform(0.05, 0.1, shape[-1]).astype("float32")
