@@ -52,7 +52,9 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'd2py' has no attribute {name!r}")
     imports = nullcontext() if _HOMES[name] == "export" else without_torch()
     with needs_full_install(f"d2py.{name}"), imports:
-        return getattr(import_module(f"d2py.{_HOMES[name]}"), name)
+        step = getattr(import_module(f"d2py.{_HOMES[name]}"), name)
+    globals()[name] = step  # PyTorch must not be hidden again, when other threads may import it
+    return step
 
 
 def __dir__() -> list[str]:
