@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tvm import te
 from tvm.relax import op
 
 import d2py
-from d2py.cpu import instruction_set, plan
+from d2py.cpu import bf16, instruction_set, plan
 from d2py.graph.ir import Dataflow, const, dtype_of, op_name
 from d2py.lower.precision import to_half
 from tests.cpu.support import (
@@ -67,15 +69,27 @@ def test_a_nan_or_an_infinity_reaches_its_own_row_and_no_other(rows, depth, colu
     assert_close(run(lambda x: op.matmul(x, const(w)), x), expected)
 
 
-@pytest.mark.parametrize("width", [1, 5, 16, 40])
-@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_bf16)])
-def test_rounding_is_to_the_nearest_and_then_to_even(precision, width):
+def hard_to_round():
     ties = 1 + np.arange(4) / 128 + 1 / 256
     largest = np.finfo("float32").max
     values = np.float32([*ties, *np.nextafter(np.float32(ties), 2), largest, np.inf, np.nan, 0])
     all_ones = np.int32(0x7FFFFFFF).view("float32")  # a NaN that rounding up would wrap around
-    values = np.concatenate([values, -values, [all_ones]])
-    x = np.repeat(values[:, None], width + 1, 1)
+    return np.concatenate([values, -values, [all_ones]])
+
+
+def test_rounding_without_the_instruction():
+    values = hard_to_round()
+    x = te.placeholder(values.shape, "float32")
+    y = te.compute(values.shape, lambda i: bf16.widened(bf16.rounded(x(i), has_instruction=False)))
+    result = tvm.runtime.empty(values.shape, "float32")
+    tvm.compile(te.create_prim_func([x, y]), "llvm")(tvm.runtime.tensor(values), result)
+    np.testing.assert_array_equal(result.numpy(), rounded(values))
+
+
+@pytest.mark.parametrize("width", [1, 5, 16, 40])
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=needs_bf16)])
+def test_rounding_is_to_the_nearest_and_then_to_even(precision, width):
+    x = np.repeat(hard_to_round()[:, None], width + 1, 1)
 
     def body(x):
         half = op.astype(op.strided_slice(x, [1], [0], [width]), "bfloat16")
