@@ -51,7 +51,8 @@ def rounded(x: Expr, has_instruction: bool) -> Expr:
     words = tirx.reinterpret(_type("uint32", x), x)
     is_odd = (words >> _words(16, x)) & _words(1, x)
     nearest = (words + _words(0x7FFF, x) + is_odd) >> _words(16, x)
-    return tirx.Cast(_type("uint16", x), tirx.Select(tirx.EQ(x, x), nearest, _words(0x7FC0, x)))
+    is_nan = (words & _words(0x7FFFFFFF, x)) > _words(0x7F800000, x)  # TVM may fold away x == x
+    return tirx.Cast(_type("uint16", x), tirx.Select(is_nan, _words(0x7FC0, x), nearest))
 
 
 def _type(element: str, like: Expr) -> str:
