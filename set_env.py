@@ -35,7 +35,7 @@ def _seed() -> None:
 
     random.seed(SEED)
     np.random.seed(SEED)
-    if util.find_spec("torch"):  # no extra cost: TVM imports it wherever it is installed
+    if util.find_spec("torch"):  # no extra cost: `import tvm` brings it along if it is there
         import torch
 
         torch.manual_seed(SEED)

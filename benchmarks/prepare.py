@@ -116,7 +116,7 @@ def prepare_all(files: Iterable[File]) -> bool:
         print(f"  prepared {file} in {time.perf_counter() - began:.0f} s", flush=True)
 
     # The longest go first, so that no core is left waiting for one at the end.
-    missing.sort(key=lambda file: "d2py.quant" not in file.step.imports)
+    missing.sort(key=lambda file: "d2py:quantize" not in file.step.imports)
     stages = [[file for file in missing if file.step.depth == depth] for depth in range(3)]
     return side_by_side(make, stages)
 

@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import d2py
@@ -40,8 +40,8 @@ class Step:
 def timed(step: Step, *arguments: Any) -> tuple[float, float]:
     """Run a step. Returns its seconds, and how many of them went into imports."""
     began = time.perf_counter()
-    for module in step.imports:
-        import_module(module)
+    for name in step.imports:
+        resolve_name(name)
     imported = time.perf_counter()
     step.make(*arguments)
     return time.perf_counter() - began, imported - began
@@ -135,7 +135,7 @@ def _compile(work: Any, source: Path, destination: Path, target: str | None) -> 
 
 
 def _ours(file: str, make: Callable[..., None], *imports: str) -> Step:
-    imports = ("d2py.frontend", "d2py.cpu", *imports)
+    imports = ("d2py:load", "d2py:build", *imports)  # as a user reaches them
     return Step(file, make, ONNX, ("apache-tvm", "d2py"), imports, by_target=True)
 
 
@@ -151,6 +151,6 @@ EXPECTED = Step("expected.pickle", _expect, ONNX, (_ULTRALYTICS,))
 STOCK = Step("stock.so", _compile_stock, ONNX, ("apache-tvm",), ("tvm.relax",), by_target=True)
 FP32 = _ours("fp32.so", _build)
 BF16 = _ours("bf16.so", partial(_build, precision="bf16"))
-INT8 = _ours("int8.so", _build_int8, "d2py.quant")
-ACCELERATOR = _ours("accelerator.so", partial(_build_int8, preset="accelerator"), "d2py.quant")
-COMPILED = _ours("compiled.so", _compile, "d2py.quant")
+INT8 = _ours("int8.so", _build_int8, "d2py:quantize")
+ACCELERATOR = _ours("accelerator.so", partial(_build_int8, preset="accelerator"), "d2py:quantize")
+COMPILED = _ours("compiled.so", _compile, "d2py:quantize")

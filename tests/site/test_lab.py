@@ -125,7 +125,7 @@ def test_a_link_opens_its_page_at_its_section(lab):
 @pytest.mark.parametrize(
     ("page", "selector", "text"),
     [
-        ("reference/speed", "td", "yolo11n, int8"),
+        ("reference/speed", "td", "yolo11n-1280"),
         ("reference/api", "strong", "d2py.quantize("),
         ("deploy/rpc", "aside", "RPC has no authentication"),
     ],
