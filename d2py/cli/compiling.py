@@ -14,14 +14,14 @@ from google.protobuf.message import DecodeError
 import d2py
 from d2py.cli.checking import Source, check, score
 from d2py.cli.description import UNKNOWN_INPUT, is_channels_last, stated_entries, stated_spec
+from d2py.cpu.build import signature_of
 from d2py.cpu.isa import instruction_sets
 from d2py.data import Dataset, InputSpec, Photo, photo_files, read_dataset, spread
 from d2py.data.class_names import are_unnamed
 from d2py.errors import InputError
 from d2py.frontend import read_onnx
 from d2py.frontend.tidy import fed_inputs
-from d2py.graph import card_of, describe, fold_input, input_names
-from d2py.graph.ir import Dataflow, dtype_of, shape_of
+from d2py.graph import card_of, describe, fold_input
 from d2py.quant import report
 from d2py.quant.generated import generate_image
 from d2py.runtime import Model, TensorSpec
@@ -120,8 +120,7 @@ def _shape_sets(path: Path, shapes: list[tuple[str | None, tuple]]) -> list[dict
 
 
 def _inputs(mod: tvm.IRModule) -> tuple[TensorSpec, ...]:
-    params = zip(input_names(mod), mod["main"].params, strict=True)
-    return tuple(TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in params)
+    return signature_of(mod).inputs
 
 
 def _described(
@@ -130,7 +129,7 @@ def _described(
     """The module with all that the options and the data set say of it."""
     card, entries, image = card_of(mod), stated_entries(options), _inputs(mod)[0]
     if dataset:
-        scores = shape_of(Dataflow(mod["main"]).outputs[0])
+        scores = signature_of(mod).outputs[0].shape
         if len(scores) == 2 and not card.task:
             entries.setdefault("task", "classify")
         names_all = dataset.source.is_file() or len(dataset.names) == scores[1]

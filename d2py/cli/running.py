@@ -16,6 +16,7 @@ from d2py.errors import InputError
 from d2py.runtime import Model
 from d2py.vision import Detections, Detector, evaluate, save_drawings, to_record
 from d2py.vision.drawing import name_of
+from d2py.vision.scores import printable
 from d2py.vision.streaming import Result
 
 _SOURCES = (".onnx", ".pt", ".pt2", ".pth", ".torchscript")
@@ -78,8 +79,7 @@ def _names(found: Detections, detector: Detector) -> list[str]:
 def _summary(frame: Frame, totals: Counter[str]) -> str:
     counts = ", ".join(f"{count} {name}" for name, count in totals.most_common()) or "nothing"
     frames = "" if frame.number is None else f", over {frame.number + 1} frames"
-    line = f"{frame.source}: {counts}{frames}"
-    return line if line.isprintable() else repr(line)  # a name must not steer the terminal
+    return printable(f"{frame.source}: {counts}{frames}")
 
 
 def _print(line: str) -> None:

@@ -77,7 +77,7 @@ def build_optimized(
             kernels, calls = assemble(simple, schedule, weights)
             parts.append(compiler.finish(kernels))
         names = tuple((layer, kernel + suffix) for layer, kernel in calls)
-        variants.append(Variant("main" + suffix, _signature(simple), isa.name, isa.cpu, names))
+        variants.append(Variant("main" + suffix, signature_of(simple), isa.name, isa.cpu, names))
     program = Program(parts, weights.block(), isas[0])
     return Model(program, variants, threads, metadata_of(mods[0]))
 
@@ -151,7 +151,7 @@ def _check_shapes(mods: Sequence[tvm.IRModule]) -> None:
     """A call picks its module by the shapes of its inputs, so these must be all that differs."""
     if not mods:
         raise InputError("The list of modules is empty. Pass one for each set of input shapes.")
-    signatures = [_signature(mod) for mod in mods]
+    signatures = [signature_of(mod) for mod in mods]
     kinds = {tuple((t.name, t.dtype) for t in (*s.inputs, *s.outputs)) for s in signatures}
     if len(kinds) > 1:
         raise InputError(
@@ -162,7 +162,9 @@ def _check_shapes(mods: Sequence[tvm.IRModule]) -> None:
         raise InputError("Two of the modules take the same input shapes. Pass each only once.")
 
 
-def _signature(mod: tvm.IRModule) -> Signature:
+def signature_of(mod: tvm.IRModule) -> Signature:
+    """The inputs and outputs of the model that is built from `mod`."""
+
     def specs(names: Sequence[str], tensors: Sequence[relax.Expr]) -> tuple[TensorSpec, ...]:
         pairs = zip(names, tensors, strict=True)
         return tuple(TensorSpec(name, shape_of(x), dtype_of(x)) for name, x in pairs)

@@ -110,7 +110,10 @@ def aligned(rows: Sequence[Sequence[Any]]) -> str:
     )
 
 
-def _text(cell: Any) -> str:
-    """A name with a line break or an escape code in it is quoted, and so stays in its cell."""
-    text = f"{cell:.1f}" if isinstance(cell, float) else str(cell)
+def printable(text: str) -> str:
+    """Text with a line break or an escape code in it is quoted, and so cannot steer a terminal."""
     return text if text.isprintable() else repr(text)
+
+
+def _text(cell: Any) -> str:
+    return printable(f"{cell:.1f}" if isinstance(cell, float) else str(cell))
